@@ -1,0 +1,158 @@
+"""Ops, and the nodes that they leave behind. Both are plain data."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from minigrad.modes import mode
+from minigrad.tensors import NUMBERS, Notes, Tensor, Value, to_array
+
+Rule = Callable[..., Value]
+
+serials = itertools.count()
+
+
+class Node:
+    """One use of an op. It points back at its inputs only, so a graph has no cycles.
+
+    `inputs` are tensors and Python numbers, and `values` what they held at the time.
+    `result` is an array, or a tuple of arrays. Later nodes have larger `serial`s.
+    """
+
+    __slots__ = ("inputs", "notes", "op", "result", "serial", "settings", "step", "values")
+
+    def __init__(
+        self,
+        op: Op,
+        inputs: Sequence[Value],
+        values: Sequence[Value],
+        settings: dict[str, Any],
+        result: Value,
+    ) -> None:
+        self.op = op
+        self.inputs = inputs
+        self.values = values
+        self.settings = settings
+        self.result = result
+        self.serial = next(serials)
+        self.step = mode.step
+        self.notes: dict[int, Notes] | None = None
+
+    def outputs(self, in_graph: bool = True) -> Value:
+        """The result as tensors. Only floats have gradients."""
+        if type(self.result) is tuple:
+            return tuple(
+                Tensor(value, in_graph and value.dtype.kind == "f", self, index)
+                for index, value in enumerate(self.result)
+            )
+        return Tensor(self.result, in_graph, self)
+
+
+class Op:
+    """A name, a NumPy forward, and the derivative.
+
+    The derivative is one `rule(g, y, *inputs, **settings)` for each input, where `y` is the result
+    and `g` its gradient; None, or no rule, lets no gradient through. An op with any number of
+    inputs has one `joint` rule instead, which returns all their gradients. Where `forward` returns
+    a tuple, `g` is a list, with None for an output that nothing used.
+
+    Called with tensors, an op returns tensors. Called with none, it is just its forward. So a rule
+    that is written in ops computes on arrays, and records on tensors.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        forward: Callable[..., Any],
+        *rules: Rule | None,
+        joint: Rule | None = None,
+        hint: str = "",
+    ) -> None:
+        self.name = name
+        self.forward = forward
+        self.rules = rules
+        self.joint = joint
+        self.hint = hint  # what to tell someone whose inputs do not fit
+        self.differentiable = joint is not None or any(rules)
+
+    def __repr__(self) -> str:
+        return f"<op {self.name}>"
+
+    def __call__(self, *inputs: Value, **settings: Any) -> Value:
+        for x in inputs:
+            if isinstance(x, Tensor):
+                break
+        else:
+            return self.forward(*inputs, **settings)
+        if mode.recording is not None:
+            return mode.recording.record(self, inputs, settings)
+
+        values, tracked = [], False
+        for x in inputs:
+            if isinstance(x, Tensor):
+                values.append(x.value)
+                tracked = tracked or x.requires_grad
+            elif type(x) in NUMBERS:
+                values.append(x)
+            else:
+                return self(*map(operand, inputs), **settings)
+
+        try:
+            result = self.forward(*values, **settings)
+        except ValueError as error:
+            shapes = ", ".join(str(np.shape(value)) for value in values)
+            raise ValueError(
+                f"{self.name} cannot take inputs of shape {shapes}: {self.hint or error}"
+            ) from error
+        if mode.anomaly:
+            check_finite(self.name, mode.step, values, result)
+
+        tracked = tracked and self.differentiable and mode.grad
+        if type(result) is tuple:
+            # Kept even with no gradient to carry: figures find a loop by its unstacked input.
+            if mode.grad:
+                return Node(self, inputs, values, settings, result).outputs(tracked)
+            return tuple(map(Tensor, result))
+        if type(result) is not np.ndarray:
+            result = np.asarray(result)
+        if tracked and result.dtype.kind == "f":
+            return Tensor(result, True, Node(self, inputs, values, settings, result))
+        return Tensor(result)
+
+
+def operand(x: Value) -> Value:
+    """A tensor or a Python number as it is, and anything else copied into a tensor."""
+    return x if isinstance(x, Tensor) or type(x) in NUMBERS else Tensor(to_array(x))
+
+
+def history(outputs: Iterable[Tensor], since: int = 0) -> list[Node]:
+    """The nodes behind `outputs`, oldest first, back to the serial `since`."""
+    found: set[Node] = set()
+    stack: list[Value] = list(outputs)
+    while stack:
+        x = stack.pop()
+        node = x.node if isinstance(x, Tensor) else None
+        if node is not None and node.serial >= since and node not in found:
+            found.add(node)
+            stack.extend(node.inputs)
+    return sorted(found, key=lambda node: node.serial)
+
+
+def check_finite(what: str, step: int | None, given: Sequence[Value], made: Value) -> None:
+    """Raise if `made` holds a NaN, or an infinity that did not come from `given`."""
+
+    def holds(test: np.ufunc, values: Sequence[Value]) -> bool:
+        arrays = (x.value if isinstance(x, Tensor) else x for x in values if x is not None)
+        return any(test(array).any() for array in arrays)
+
+    results = made if isinstance(made, tuple | list) else [made]
+    place = "" if step is None else f" at step {step + 1} (xs[{step}])"
+    if holds(np.isnan, results):
+        verb = "was given" if holds(np.isnan, given) else "produced"
+        raise FloatingPointError(f"{what} {verb} NaN{place}")
+    if holds(np.isinf, results) and not holds(np.isinf, given):
+        raise FloatingPointError(f"{what} produced an infinity{place}")

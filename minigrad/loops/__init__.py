@@ -1,0 +1,1 @@
+"""`scan`: its plain loop, and the recording of a step that lets it be compiled."""

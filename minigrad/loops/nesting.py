@@ -1,0 +1,44 @@
+"""States, inputs and outputs may be tuples. The loops see flat lists."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from minigrad.tensors import Tensor, Value, as_tensor
+
+Nesting = Any  # None, LEAF, or (the container's type, its items' nestings)
+LEAF = "tensor"
+
+
+def flatten(nest: Value) -> tuple[list[Tensor], Nesting]:
+    """The tensors in `nest`, and how they were arranged."""
+    if isinstance(nest, Tensor):
+        return [nest], LEAF
+    if nest is None:
+        return [], None
+    if not isinstance(nest, tuple):
+        return [as_tensor(nest)], LEAF
+    leaves, nestings = [], []
+    for item in nest:
+        found, nesting = flatten(item)
+        leaves += found
+        nestings.append(nesting)
+    return leaves, (type(nest), tuple(nestings))
+
+
+def unflatten(leaves: Sequence[Value], nesting: Nesting) -> Value:
+    return leaves[0] if nesting is LEAF else _rebuild(iter(leaves), nesting)
+
+
+def _rebuild(leaves: Iterator[Value], nesting: Nesting) -> Value:
+    if nesting is None:
+        return None
+    kind, items = nesting
+    parts = [next(leaves) if item is LEAF else _rebuild(leaves, item) for item in items]
+    return tuple.__new__(kind, parts)
+
+
+def describe(nesting: Nesting) -> str:
+    """Such as "(tensor, tensor)"."""
+    if isinstance(nesting, tuple):
+        return f"({', '.join(map(describe, nesting[1]))})"
+    return str(nesting)

@@ -1,0 +1,80 @@
+"""A recorded function: a straight list of ops on numbered slots.
+
+It holds shapes and dtypes but no values, so it is its own cache key. Calling it runs the ops again,
+on arrays or on tensors.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from minigrad.graph import Op
+from minigrad.tensors import Shape, Tensor, Value
+
+
+class Spec(NamedTuple):
+    """What is known of a slot. The dtype of a Python number is its type."""
+
+    shape: Shape
+    dtype: Any
+
+
+class Instruction(NamedTuple):
+    op: Op
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    settings: tuple[tuple[str, Any], ...]
+
+    def run(self, *operands: Value) -> tuple[Value, ...]:
+        result = self.op(*operands, **dict(self.settings))
+        return result if type(result) is tuple else (result,)
+
+
+@dataclass(frozen=True)
+class Program:
+    """`specs` has an entry for each slot. `constants` are the slots of what was closed over."""
+
+    specs: tuple[Spec, ...]
+    arguments: tuple[int, ...]
+    constants: tuple[int, ...]
+    instructions: tuple[Instruction, ...]
+    outputs: tuple[int, ...]
+    names: tuple[tuple[int, str], ...] = ()
+
+    @property
+    def inputs(self) -> tuple[int, ...]:
+        return self.arguments + self.constants
+
+    def evaluate(self, inputs: Sequence[Value]) -> dict[int, Value]:
+        """The value of every slot, given the arguments and then the constants."""
+        values = dict(zip(self.inputs, inputs, strict=True))
+        for instruction in self.instructions:
+            results = instruction.run(*(values[slot] for slot in instruction.inputs))
+            values.update(zip(instruction.outputs, results))
+        for slot, name in self.names:
+            if isinstance(values[slot], Tensor):
+                values[slot].named(name)
+        return values
+
+    def __call__(self, *inputs: Value) -> list[Value]:
+        values = self.evaluate(inputs)
+        return [values[slot] for slot in self.outputs]
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.specs, self.instructions, self.outputs))
+
+    def __str__(self) -> str:
+        def listed(slots: Sequence[int]) -> str:
+            return ", ".join(f"v{slot}" for slot in slots)
+
+        lines = [
+            f"{listed(i.outputs)} = {i.op.name}({listed(i.inputs)})" for i in self.instructions
+        ]
+        return "\n".join([f"given {listed(self.inputs)}", *lines, f"return {listed(self.outputs)}"])

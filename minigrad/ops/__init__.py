@@ -1,0 +1,11 @@
+"""Every op, with its derivative beside it.
+
+An op with settings comes as a pair: `summing` is the `Op` that nodes hold, and `sum` is the
+function that puts a caller's axes into the one form that the op takes.
+"""
+
+from minigrad.ops.elementwise import *  # noqa: F403
+from minigrad.ops.indexing import *  # noqa: F403
+from minigrad.ops.products import *  # noqa: F403
+from minigrad.ops.reductions import *  # noqa: F403
+from minigrad.ops.shapes import *  # noqa: F403

@@ -1,0 +1,88 @@
+"""`x[key]`, and its mirror image, which adds a gradient back to where the elements came from.
+
+Index arrays are inputs of the node. The rest of the key is a setting, in a form that can be hashed:
+a slice is `(start, stop, step)`, and `ARRAY` marks the place of the next index array.
+"""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from minigrad.graph import Op
+from minigrad.tensors import Array, Shape, Tensor, Value, shape_of
+
+Key = tuple[Any, ...]
+ARRAY = "array"
+
+
+def numpy_key(key: Key, arrays: Sequence[Value] = ()) -> Key:
+    rest = iter(arrays)
+    return tuple(slice(*k) if type(k) is tuple else next(rest) if k is ARRAY else k for k in key)
+
+
+def _scatter(values: Array, *arrays: Array, key: Key, shape: Shape) -> Array:
+    out = np.zeros(shape, values.dtype)
+    if arrays:  # an element may be picked twice; `add.at` is only fast on flat arrays
+        places = np.arange(math.prod(shape)).reshape(shape)[numpy_key(key, arrays)]
+        np.add.at(out.reshape(-1), places.reshape(-1), values.reshape(-1))
+    else:
+        out[numpy_key(key)] = values
+    return out
+
+
+indexing: Op = Op(
+    "index",
+    lambda x, *arrays, key: np.asarray(x)[numpy_key(key, arrays)],
+    lambda g, y, x, *arrays, key: scattering(g, *arrays, key=key, shape=x.shape),
+)
+scattering = Op(
+    "scatter", _scatter, lambda g, y, values, *arrays, key, shape: indexing(g, *arrays, key=key)
+)
+
+
+def getitem(x: Value, key: Any) -> Value:
+    """x[key], for every key that NumPy takes."""
+    items: list[Any] = []
+    arrays = []
+    for k in key if type(key) is tuple else (key,):
+        if type(k) is slice:
+            bounds = k.start, k.stop, k.step
+            items.append(tuple(None if n is None else operator.index(n) for n in bounds))
+        elif k is None or k is Ellipsis or type(k) is int:
+            items.append(k)
+        else:
+            items.append(ARRAY)
+            arrays.append(_index_array(k))
+    return indexing(x, *arrays, key=tuple(items))
+
+
+def _index_array(k: Value) -> Value:
+    if not isinstance(k, Tensor | np.ndarray):
+        k = np.asarray(k) if np.size(k) else np.asarray(k, int)
+    if k.dtype.kind not in "biu":
+        raise IndexError(f"an index must be integers or booleans, not {k.dtype}; use .astype(int)")
+    return k
+
+
+def take_along_axis(x: Value, indices: Value, axis: int | None = -1) -> Value:
+    """For each position on the other axes, the elements that `indices` picks along `axis`.
+
+    >>> mg.take_along_axis(mg.tensor([[1, 2], [3, 4]]), [[1], [0]], axis=1)
+    tensor([[2],
+            [3]])
+    """
+    if axis is None:
+        x, axis = x.reshape(-1), 0
+    shape = shape_of(x)
+    if len(shape_of(indices)) != len(shape):
+        raise ValueError(
+            f"indices need as many axes as x, of shape {shape}, but have shape "
+            f"{shape_of(indices)}; add one with indices[..., None]"
+        )
+    key = list(np.indices(shape, sparse=True))
+    key[normalize_axis_index(axis, len(shape))] = indices
+    return getitem(x, tuple(key))

@@ -1,0 +1,47 @@
+"""The matrix product."""
+
+import math
+
+import numpy as np
+
+from minigrad.graph import Op
+from minigrad.ops.shapes import swapaxes
+from minigrad.tensors import Value
+
+
+def _product(a: Value, b: Value) -> Value:
+    a, b = np.asarray(a), np.asarray(b)
+    if a.ndim > 2 and b.ndim == 2:  # one large product is faster than a stack of small ones
+        return _product(_rows(a), b).reshape(*a.shape[:-1], b.shape[1])
+    return a @ b
+
+
+def _rows(x: Value) -> Value:
+    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def _left_rule(g: Value, y: Value, a: Value, b: Value) -> Value:
+    if b.ndim == 1:
+        return g[..., None] * b
+    if a.ndim == 1:
+        return matmul(b, g[..., None])[..., 0]
+    return matmul(g, b.T if b.ndim == 2 else swapaxes(b, -1, -2))
+
+
+def _right_rule(g: Value, y: Value, a: Value, b: Value) -> Value:
+    if b.ndim == 1:
+        return matmul(g.reshape(-1), _rows(a))
+    if a.ndim == 1:
+        return a[:, None] * g[..., None, :]
+    if b.ndim == 2:
+        return matmul(_rows(a).T, _rows(g))
+    return matmul(swapaxes(a, -1, -2), g)
+
+
+matmul: Op = Op(
+    "matmul",
+    _product,
+    _left_rule,
+    _right_rule,
+    hint="a @ b needs (..., n, k) and (..., k, m), or a vector of k; is a .T missing?",
+)

@@ -1,0 +1,164 @@
+"""Ops that move elements about. The rule of each moves the gradient back."""
+
+import itertools
+import operator
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from minigrad.graph import Op
+from minigrad.tensors import Axes, Shape, Value, shape_of
+
+reshaping = Op(
+    "reshape",
+    lambda x, shape: np.asarray(x).reshape(shape),
+    lambda g, y, x, shape: reshaping(g, shape=x.shape),
+    hint="the new shape must hold the same number of elements; -1 works out one axis",
+)
+transposing: Op = Op(
+    "transpose",
+    lambda x, axes: np.asarray(x).transpose(axes),
+    lambda g, y, x, axes: transposing(g, axes=tuple(map(axes.index, range(len(axes))))),
+)
+broadcasting = Op(
+    "broadcast_to", lambda x, shape: np.broadcast_to(x, shape), lambda g, y, x, shape: g
+)
+flipping: Op = Op("flip", np.flip, lambda g, y, x, axis: flipping(g, axis=axis))
+
+
+def _cut(x: Value, cuts: Shape, axis: int) -> tuple[Value, ...]:
+    x, before = np.asarray(x), (slice(None),) * axis
+    return tuple(x[*before, start:stop] for start, stop in zip((0, *cuts), (*cuts, None)))
+
+
+def _seams(parts: Sequence[Value], axis: int) -> Shape:
+    return tuple(itertools.accumulate(part.shape[axis] for part in parts[:-1]))
+
+
+def _or_zeros(gradients: Sequence[Value], outputs: Sequence[Value]) -> list[Value]:
+    return [np.zeros(y.shape, y.dtype) if g is None else g for g, y in zip(gradients, outputs)]
+
+
+joining: Op = Op(
+    "concat",
+    lambda *parts, axis: np.concatenate(parts, axis),
+    joint=lambda g, y, *parts, axis: splitting(g, cuts=_seams(parts, axis), axis=axis),
+    hint="they must agree on every axis but the one that is joined; check axis=",
+)
+splitting = Op("split", _cut, lambda gs, ys, x, cuts, axis: joining(*_or_zeros(gs, ys), axis=axis))
+stacking: Op = Op(
+    "stack",
+    lambda *parts, axis: np.stack(parts, axis),
+    joint=lambda g, y, *parts, axis: unstacking(g, axis=axis),
+    hint="they must all have one shape; pad them, or use mg.concat",
+)
+unstacking = Op(
+    "unstack",
+    lambda x, axis: tuple(map(np.asarray, np.moveaxis(x, axis, 0))),
+    lambda gs, ys, x, axis: stacking(*_or_zeros(gs, ys), axis=axis),
+)
+
+
+def axes_of(x: Value, axis: Axes) -> Shape:
+    """`axis` as a tuple of axes of x, counted from 0. None is all of them."""
+    ndim = len(shape_of(x))
+    return tuple(range(ndim)) if axis is None else normalize_axis_tuple(axis, ndim)
+
+
+def _as_shape(shape: int | Iterable[int]) -> Shape:
+    return tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
+
+
+def reshape(x: Value, shape: int | Iterable[int]) -> Value:
+    """The same elements in a new shape. One axis may be -1, for "whatever fits"."""
+    return reshaping(x, shape=_as_shape(shape))
+
+
+def broadcast_to(x: Value, shape: int | Iterable[int]) -> Value:
+    """x, repeated along new axes and axes of size 1 until it has `shape`."""
+    return broadcasting(x, shape=_as_shape(shape))
+
+
+def transpose(x: Value, axes: Axes = None) -> Value:
+    """x with its axes in the given order, or reversed."""
+    return transposing(x, axes=axes_of(x, None)[::-1] if axes is None else axes_of(x, axes))
+
+
+def swapaxes(x: Value, axis1: int, axis2: int) -> Value:
+    """x with two axes exchanged."""
+    axes = list(axes_of(x, None))
+    i, j = normalize_axis_index(axis1, len(axes)), normalize_axis_index(axis2, len(axes))
+    axes[i], axes[j] = j, i
+    return transposing(x, axes=tuple(axes))
+
+
+def expand_dims(x: Value, axis: int | Shape) -> Value:
+    """x with new axes of size 1."""
+    return reshaping(x, shape=np.expand_dims(_hollow(x), axis).shape)
+
+
+def squeeze(x: Value, axis: Axes = None) -> Value:
+    """x without the given axes of size 1, or without all of them."""
+    return reshaping(x, shape=np.squeeze(_hollow(x), axis).shape)
+
+
+def _hollow(x: Value) -> Value:
+    """An array with the shape of x and no bytes, on which NumPy can work out a shape."""
+    return np.empty(shape_of(x), dtype=[])
+
+
+def flip(x: Value, axis: Axes = None) -> Value:
+    """x, reversed along the given axes, or along all."""
+    return flipping(x, axis=axes_of(x, axis))
+
+
+def concat(parts: Iterable[Value], axis: int | None = 0) -> Value:
+    """Join along an existing axis.
+
+    >>> mg.concat([mg.tensor([1, 2]), mg.tensor([3])])
+    tensor([1, 2, 3])
+    """
+    parts = _some(parts, "concat")
+    if axis is None:
+        return concat([reshape(part, -1) for part in parts])
+    return joining(*parts, axis=normalize_axis_index(axis, len(shape_of(parts[0]))))
+
+
+def stack(parts: Iterable[Value], axis: int = 0) -> Value:
+    """Join along a new axis."""
+    parts = _some(parts, "stack")
+    return stacking(*parts, axis=normalize_axis_index(axis, len(shape_of(parts[0])) + 1))
+
+
+def _some(parts: Iterable[Value], name: str) -> list[Value]:
+    if not (parts := list(parts)):
+        raise ValueError(f"{name} needs at least one tensor, and the list is empty")
+    return parts
+
+
+def split(x: Value, sections: int | Iterable[int], axis: int = 0) -> list[Value]:
+    """Cut x into that many equal parts, or at the given positions.
+
+    >>> mg.split(mg.tensor([1, 2, 3, 4]), 2)
+    [tensor([1, 2]), tensor([3, 4])]
+    """
+    axis = normalize_axis_index(axis, len(shape_of(x)))
+    size = shape_of(x)[axis]
+    if isinstance(sections, Iterable):
+        cuts = tuple(slice(cut).indices(size)[1] for cut in sections)
+        if list(cuts) != sorted(cuts):
+            raise ValueError(f"split needs its positions in rising order, not {cuts}")
+    elif sections < 1 or size % sections:
+        raise ValueError(
+            f"axis {axis} of shape {shape_of(x)} does not split into {sections} equal parts; "
+            "check axis=, or pass the positions to cut at"
+        )
+    else:
+        cuts = tuple(size // sections * i for i in range(1, sections))
+    return list(splitting(x, cuts=cuts, axis=axis))
+
+
+def unstack(x: Value, axis: int = 0) -> tuple[Value, ...]:
+    """The slices of x along an axis. One node serves them all, so a loop over them is linear."""
+    return tuple(unstacking(x, axis=normalize_axis_index(axis, len(shape_of(x)))))

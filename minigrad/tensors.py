@@ -1,0 +1,362 @@
+"""The tensor: an array that never changes, and the node that made it."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+import minigrad as mg  # the methods call ops, which are built on this module
+from minigrad.modes import mode
+
+if TYPE_CHECKING:
+    from minigrad.graph import Node
+
+Array: TypeAlias = NDArray[Any]
+Shape: TypeAlias = tuple[int, ...]
+Axes: TypeAlias = int | tuple[int, ...] | None
+Value: TypeAlias = Any  # a tensor, an array or a number: ops give back the kind that they get
+Hook: TypeAlias = Callable[[Value], Value | None]
+
+NUMBERS = frozenset({bool, int, float})  # these stay as they are, so as not to widen float32
+
+
+@dataclass
+class Notes:
+    """What a user has attached to a value."""
+
+    name: str | None = None
+    hooks: list[Hook] = field(default_factory=list)
+    keeper: weakref.ref[Tensor] | None = None  # the tensor that called `retain_grad`
+
+
+@dataclass
+class HookHandle:
+    hooks: list[Hook]
+    hook: Hook
+
+    def remove(self) -> None:
+        if self.hook in self.hooks:
+            self.hooks.remove(self.hook)
+
+
+def _operator(name: str) -> Callable[[Tensor, Value], Value]:
+    return lambda self, other: getattr(mg.ops, name)(self, other)
+
+
+def _reflected(name: str) -> Callable[[Tensor, Value], Value]:
+    return lambda self, other: getattr(mg.ops, name)(other, self)
+
+
+class Tensor:
+    """An array in a graph. Make one with `mg.tensor`.
+
+    A tensor is output number `index` of its `node`, or a leaf if it has no node.
+    """
+
+    __slots__ = ("__weakref__", "grad", "index", "leaf_notes", "node", "requires_grad", "value")
+
+    def __init__(
+        self, value: Array, requires_grad: bool = False, node: Node | None = None, index: int = 0
+    ) -> None:
+        self.value = value
+        self.requires_grad = requires_grad
+        self.node = node
+        self.index = index
+        self.grad: Array | None = None
+        self.leaf_notes: Notes | None = None
+
+    # What it holds
+
+    @property
+    def shape(self) -> Shape:
+        return self.value.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.value.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def numpy(self) -> Array:
+        """The values, read-only and outside the graph."""
+        return read_only(self.value)
+
+    def item(self) -> Any:
+        if self.size != 1:
+            raise ValueError(
+                f"expected one element, but this tensor has shape {self.shape}; "
+                "index or reduce it, or use .numpy()"
+            )
+        return self.value.item()
+
+    def tolist(self) -> Any:
+        return self.value.tolist()
+
+    def assign(self, data: Value) -> None:
+        """Give a parameter new values, of the same shape. Existing graphs keep the old ones."""
+        if mode.recording is not None:
+            mode.recording.abandon("it assigns to a parameter")
+        if self.node is not None:
+            raise ValueError(f"only a leaf can be assigned to; this is a {self.node.op.name}")
+        value = to_array(data.value if isinstance(data, Tensor) else data, self.dtype)
+        if value.shape != self.shape:
+            raise ValueError(f"{self.describe()} cannot be assigned shape {value.shape}")
+        self.value = value
+
+    # Its place in the graph
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for tensors that stand for the same value in a graph."""
+        return self if self.node is None else (self.node, self.index)
+
+    @property
+    def notes(self) -> Notes:
+        """Kept on the node, so that they outlive this object."""
+        if self.node is None:
+            self.leaf_notes = self.leaf_notes or Notes()
+            return self.leaf_notes
+        self.node.notes = self.node.notes or {}
+        return self.node.notes.setdefault(self.index, Notes())
+
+    @property
+    def name(self) -> str | None:
+        return self.notes.name
+
+    def named(self, name: str) -> Tensor:
+        """Name this value for figures, timelines and errors, and return it."""
+        self.notes.name = name
+        return self
+
+    def detach(self) -> Value:
+        """The same values, with no way back for gradients."""
+        return mg.ops.detach(self)
+
+    def backward(self, gradient: Value = None) -> None:
+        """Add this tensor's gradient to `.grad` of each leaf behind it that requires one."""
+        mg.derivatives.backward(self, gradient)
+
+    def retain_grad(self) -> None:
+        """Have `backward` fill `.grad` here too, though this is not a leaf."""
+        self._watched("retain_grad").keeper = weakref.ref(self)
+
+    def register_hook(self, hook: Hook) -> HookHandle:
+        """Call `hook(gradient)` on the way back. What it returns, if anything, goes on instead."""
+        hooks = self._watched("register_hook").hooks
+        hooks.append(hook)
+        return HookHandle(hooks, hook)
+
+    def _watched(self, method: str) -> Notes:
+        if mode.recording is not None:
+            mode.recording.abandon(f"it sets a hook with {method}")
+        if not self.requires_grad:
+            raise RuntimeError(
+                f"{method} needs a tensor that gets a gradient, and {self.describe()} does not; "
+                "compute it from a tensor made with requires_grad=True"
+            )
+        return self.notes
+
+    # Ops as methods
+
+    @property
+    def T(self) -> Value:
+        return self.transpose()
+
+    def transpose(self, *axes: Any) -> Value:
+        return mg.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+
+    def swapaxes(self, first: int, second: int) -> Value:
+        return mg.swapaxes(self, first, second)
+
+    def reshape(self, *shape: Any) -> Value:
+        return mg.reshape(self, shape[0] if len(shape) == 1 else shape)
+
+    def squeeze(self, axis: Axes = None) -> Value:
+        return mg.squeeze(self, axis)
+
+    def astype(self, dtype: DTypeLike) -> Value:
+        return mg.astype(self, dtype)
+
+    def sum(self, axis: Axes = None, keepdims: bool = False) -> Value:
+        return mg.sum(self, axis, keepdims)
+
+    def mean(self, axis: Axes = None, keepdims: bool = False) -> Value:
+        return mg.mean(self, axis, keepdims)
+
+    def var(self, axis: Axes = None, keepdims: bool = False, ddof: float = 0) -> Value:
+        return mg.var(self, axis, keepdims, ddof)
+
+    def max(self, axis: Axes = None, keepdims: bool = False) -> Value:
+        return mg.max(self, axis, keepdims)
+
+    def min(self, axis: Axes = None, keepdims: bool = False) -> Value:
+        return mg.min(self, axis, keepdims)
+
+    def argmax(self, axis: int | None = None) -> Value:
+        return Tensor(np.asarray(self.value.argmax(axis)))
+
+    # Operators
+
+    __add__, __radd__ = _operator("add"), _reflected("add")
+    __sub__, __rsub__ = _operator("subtract"), _reflected("subtract")
+    __mul__, __rmul__ = _operator("multiply"), _reflected("multiply")
+    __truediv__, __rtruediv__ = _operator("divide"), _reflected("divide")
+    __pow__, __rpow__ = _operator("power"), _reflected("power")
+    __matmul__, __rmatmul__ = _operator("matmul"), _reflected("matmul")
+    __and__, __rand__ = _operator("both"), _reflected("both")
+    __or__, __ror__ = _operator("either"), _reflected("either")
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _reflected("less"), _reflected("less_equal")
+    __getitem__ = _operator("getitem")
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: Value) -> Value:
+        return NotImplemented if other is None else mg.ops.equal(self, other)
+
+    def __ne__(self, other: Value) -> Value:
+        return NotImplemented if other is None else mg.ops.not_equal(self, other)
+
+    def __neg__(self) -> Value:
+        return mg.negative(self)
+
+    def __pos__(self) -> Tensor:
+        return self
+
+    def __abs__(self) -> Value:
+        return mg.abs(self)
+
+    def __invert__(self) -> Value:
+        return mg.ops.invert(self)
+
+    def _in_place(self, other: Value) -> Value:
+        """`total += x` rebinds the name. `w -= step` would too, and leave the model's w alone."""
+        if type(self) is Tensor and self.node is None and self.requires_grad:
+            raise TypeError(
+                f"{self.describe()} cannot change in place; "
+                "update a parameter with w.assign(w.numpy() - step), or with an optimizer"
+            )
+        return NotImplemented
+
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = _in_place
+
+    def __setitem__(self, key: Any, value: Value) -> NoReturn:
+        raise TypeError(
+            "tensors do not support item assignment; build a new one with mg.where, mg.concat or "
+            "mg.stack, or replace a parameter's values with .assign(array)"
+        )
+
+    # Python's and NumPy's protocols
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a 0-d tensor has no length; use .item() for its value")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(mg.unstack(self) if len(self) else ())
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        return np.array(mg.protocols.leave_graph(self, "making an array"), dtype, copy=copy)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Value, **options: Any) -> Value:
+        function = ufunc if method == "__call__" else getattr(ufunc, method)
+        return mg.protocols.call(function, args, options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Value:
+        return mg.protocols.call(function, args, options)
+
+    def __repr__(self) -> str:
+        facts = [np.array2string(self.value, separator=", ", prefix="tensor(")]
+        if self.size == 0 or self.size > np.get_printoptions()["threshold"]:
+            facts.append(f"shape={self.shape}")
+        if self.dtype not in (np.float64, np.int64, np.bool_):
+            facts.append(f"dtype={self.dtype}")
+        if self.name is not None:
+            facts.append(f"name={self.name!r}")
+        if self.requires_grad:
+            facts.append(f"op={self.node.op.name}" if self.node else "requires_grad=True")
+        return f"tensor({', '.join(facts)})"
+
+    def describe(self) -> str:
+        """How an error message refers to this tensor."""
+        subject = "a tensor" if self.name is None else repr(self.name)
+        return f"{subject} of shape {self.shape}"
+
+
+def tensor(
+    data: ArrayLike,
+    requires_grad: bool = False,
+    dtype: DTypeLike | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """A leaf that holds a copy of `data`.
+
+    >>> x = mg.tensor([1.0, 2.0], requires_grad=True)
+    >>> (x * x).sum().backward()
+    >>> x.grad
+    array([2., 4.])
+    """
+    leaf = Tensor(to_array(data, dtype), requires_grad)
+    if requires_grad and leaf.dtype.kind != "f":
+        raise TypeError(
+            f"only floats have gradients, and this tensor is {leaf.dtype}; "
+            "write 1.0 for 1, or pass dtype=float"
+        )
+    return leaf if name is None else leaf.named(name)
+
+
+def as_tensor(data: Value) -> Tensor:
+    return data if isinstance(data, Tensor) else Tensor(to_array(data))
+
+
+def to_array(data: Value, dtype: DTypeLike | None = None) -> Array:
+    """A copy of `data` that nobody else can change."""
+    try:
+        array = np.array(data, dtype, order="C")
+    except ValueError as error:
+        if "inhomogeneous" not in str(error):
+            raise
+        raise ValueError(
+            "the list is ragged: its rows differ in length; pad them to one length "
+            "(scan and the recurrent layers take lengths= for the true ones)"
+        ) from error
+    if array.dtype.kind not in "biuf":
+        raise TypeError(
+            f"a tensor holds real numbers or booleans, not {array.dtype} "
+            f"(from {type(data).__name__}); convert the data to numbers first"
+        )
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def shape_of(x: Value) -> Shape:
+    return x.shape if isinstance(x, Tensor) else np.shape(x)
+
+
+def read_only(array: Array) -> Array:
+    view = array.view()
+    view.flags.writeable = False
+    return view

@@ -1,0 +1,1 @@
+"""Modules, cells, recurrent layers and ready models."""
