@@ -3,6 +3,7 @@
 from minigrad import derivatives as derivatives
 from minigrad import ops as ops
 from minigrad import protocols as protocols
+from minigrad.checking import GradcheckError, gradcheck
 from minigrad.compiler import set_num_threads
 from minigrad.custom import defop
 from minigrad.derivatives import grad, hessian, jacobian, jvp
@@ -61,6 +62,7 @@ from minigrad.tensors import Tensor, tensor
 __version__ = "0.1.0"
 
 __all__ = [
+    "GradcheckError",
     "PlainLoopWarning",
     "Tensor",
     "abs",
@@ -81,6 +83,7 @@ __all__ = [
     "expand_dims",
     "flip",
     "grad",
+    "gradcheck",
     "hessian",
     "jacobian",
     "jvp",

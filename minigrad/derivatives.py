@@ -52,7 +52,7 @@ def grad(
                 f"input {i} has no gradient; make it with mg.tensor(..., requires_grad=True)"
             )
     _require_graph(output)
-    gradients = _pull_back(output, inputs, gradient, create_graph)
+    gradients = pull_back(output, inputs, gradient, create_graph)
     # A constant derivative still has a derivative, of zero.
     return tuple(
         Tensor(g.value, True) if create_graph and not g.requires_grad else g for g in gradients
@@ -71,7 +71,7 @@ def jacobian(f: Function, x: Value, create_graph: bool = False) -> Value:
     for place in np.ndindex(y.shape):
         unit = np.zeros(y.shape, y.dtype)
         unit[place] = 1
-        rows += _pull_back(y, [x], unit, create_graph)
+        rows += pull_back(y, [x], unit, create_graph)
     if not rows:
         return Tensor(np.zeros(y.shape + x.shape, x.dtype))
     return ops.reshape(ops.stack(rows), y.shape + x.shape)
@@ -91,8 +91,8 @@ def jvp(f: Function, x: Value, v: Value, create_graph: bool = False) -> Value:
     if np.shape(v) != x.shape:
         raise ValueError(f"v must have the shape of x, {x.shape}, not {np.shape(v)}")
     u = Tensor(np.zeros(y.shape, y.dtype), requires_grad=True)
-    (pulled,) = _pull_back(y, [x], u, create_graph=True)
-    return _pull_back(pulled, [u], v, create_graph)[0]
+    (pulled,) = pull_back(y, [x], u, create_graph=True)
+    return pull_back(pulled, [u], v, create_graph)[0]
 
 
 def _traced(f: Function, x: Value) -> tuple[Tensor, Tensor]:
@@ -106,9 +106,10 @@ def _traced(f: Function, x: Value) -> tuple[Tensor, Tensor]:
         return x, as_tensor(f(x))
 
 
-def _pull_back(
-    output: Tensor, inputs: Sequence[Tensor], gradient: Value, create_graph: bool
+def pull_back(
+    output: Tensor, inputs: Sequence[Tensor], gradient: Value, create_graph: bool = False
 ) -> list[Tensor]:
+    """`grad` without its checks: an output that was not recorded gives zeros."""
     seed = _seed(output, gradient, create_graph)
     with switched("grad", create_graph or mode.grad):
         found = walk([(output, seed)], inputs, create_graph=create_graph)
