@@ -2,11 +2,13 @@
 
 from minigrad import derivatives as derivatives
 from minigrad import ops as ops
+from minigrad import optim as optim
 from minigrad import protocols as protocols
 from minigrad.checking import GradcheckError, gradcheck
 from minigrad.compiler import set_num_threads
 from minigrad.custom import defop
 from minigrad.derivatives import grad, hessian, jacobian, jvp
+from minigrad.files import load, save
 from minigrad.loops.scan import PlainLoopWarning, scan
 from minigrad.losses import binary_cross_entropy_with_logits, cross_entropy, mse_loss
 from minigrad.modes import detect_anomaly, eager, no_grad
@@ -87,6 +89,7 @@ __all__ = [
     "hessian",
     "jacobian",
     "jvp",
+    "load",
     "log",
     "log1p",
     "log_softmax",
@@ -105,6 +108,7 @@ __all__ = [
     "power",
     "relu",
     "reshape",
+    "save",
     "scan",
     "set_num_threads",
     "sigmoid",

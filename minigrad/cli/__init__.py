@@ -1,1 +1,35 @@
-"""The command line."""
+"""The command line. Each subcommand is a module with `add_to(commands)`."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+import minigrad as mg
+
+COMMANDS: list[str] = []  # the names of the modules, in the order of --help
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return the exit status. A user's mistake gets one line, no traceback."""
+    parser = argparse.ArgumentParser(
+        prog="minigrad", description="Draw, explore and train recurrent networks."
+    )
+    parser.add_argument("--version", action="version", version=f"minigrad {mg.__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name in COMMANDS:
+        importlib.import_module(f"minigrad.cli.{name}").add_to(commands)
+    parser.set_defaults(run=lambda arguments: parser.print_help())
+    arguments = parser.parse_args(argv)
+    try:
+        return arguments.run(arguments) or 0
+    except KeyboardInterrupt:
+        return 130
+    except (ValueError, OSError, FloatingPointError, ImportError, MemoryError) as error:
+        message = str(error)
+        if isinstance(error, OSError) and error.filename:
+            message = f"{error.filename}: {error.strerror}"
+        print(f"minigrad: {message}", file=sys.stderr)
+        return 1

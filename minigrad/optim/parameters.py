@@ -1,0 +1,34 @@
+"""What optimizers and clipping ask of the parameters that they are given."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from minigrad.tensors import Array, Tensor
+
+
+def distinct(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    """Each parameter once, so that a tied weight is not updated twice."""
+    given = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    if not given:
+        raise ValueError(
+            "there are no parameters; pass model.parameters(), or a list of tensors made with "
+            "requires_grad=True (a generator is empty the second time)"
+        )
+    for p in given:
+        if not isinstance(p, Tensor):
+            raise TypeError(f"parameters are tensors, not {type(p).__name__}")
+        if p.node is not None:
+            raise ValueError(
+                f"{p.describe()} is the result of {p.node.op.name}, not a parameter; do the "
+                "arithmetic on an array, then call mg.tensor(array, requires_grad=True)"
+            )
+    return list(dict.fromkeys(given))
+
+
+def gradient_of(parameter: Tensor) -> Array:
+    """Its `.grad`, which a user may have set, in the parameter's shape and dtype."""
+    gradient = np.asarray(parameter.grad, parameter.dtype)
+    if gradient.shape != parameter.shape:
+        raise ValueError(f"{parameter.describe()} has a .grad of shape {gradient.shape}")
+    return gradient

@@ -1,0 +1,128 @@
+"""The base class of everything that has weights."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from minigrad.matching import matched
+from minigrad.seeding import generator
+from minigrad.tensors import Array, Shape, Tensor, Value, tensor
+
+
+class Module:
+    """Keep tensors and modules in attributes, or in lists and dicts there, and write `forward`.
+
+    >>> class Scale(Module):
+    ...     def __init__(self):
+    ...         self.factor = mg.tensor(2.0, requires_grad=True)
+    ...
+    ...     def forward(self, x):
+    ...         return self.factor * x
+    >>> Scale().parameters()
+    [tensor(2., name='factor', requires_grad=True)]
+    """
+
+    training = True
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        return self.forward(*args, **options)
+
+    def forward(self, *args: Any, **options: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} needs a forward method")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if _is_leaf(value) and value.name is None:
+            value.named(name)  # figures and errors show it
+        object.__setattr__(self, name, value)
+
+    def named_tensors(self) -> list[tuple[str, Tensor]]:
+        """Each leaf tensor with its path, frozen ones too. A tied one comes under each path."""
+        return [(path, part) for path, part in _parts(self) if _is_leaf(part)]
+
+    def named_parameters(self) -> list[tuple[str, Tensor]]:
+        """Each tensor that learns, once, with its path, such as "cells.0.W_f"."""
+        first_paths: dict[Tensor, str] = {}
+        for path, leaf in self.named_tensors():
+            first_paths.setdefault(leaf, path)
+        return [(path, leaf) for leaf, path in first_paths.items() if leaf.requires_grad]
+
+    def parameters(self) -> list[Tensor]:
+        """Each tensor that learns, once."""
+        return [parameter for _, parameter in self.named_parameters()]
+
+    def zero_grad(self) -> None:
+        for _, leaf in self.named_tensors():
+            leaf.grad = None
+
+    def train(self, mode: bool = True) -> Self:
+        """Switch dropout on, here and in every module inside."""
+        for _, part in _parts(self):
+            if isinstance(part, Module):
+                part.training = mode
+        return self
+
+    def eval(self) -> Self:
+        """Switch dropout off."""
+        return self.train(False)
+
+    def state_dict(self) -> dict[str, Array]:
+        """A copy of each tensor's values, by path. `mg.save` writes it to a file."""
+        return {path: leaf.value.copy() for path, leaf in self.named_tensors()}
+
+    def load_state_dict(self, arrays: Mapping[str, Value], prefix: str = "") -> None:
+        """Take the values whose keys start with `prefix`. If any does not fit, nothing changes."""
+        leaves = dict(self.named_tensors())
+        arrays = matched(arrays, leaves, type(self).__name__, prefix)
+        first_paths: dict[Tensor, str] = {}
+        for path, leaf in leaves.items():
+            first = first_paths.setdefault(leaf, path)
+            if first != path and not np.array_equal(arrays[first], arrays[path], equal_nan=True):
+                raise ValueError(
+                    f"{first} and {path} are one tied tensor, but their saved values differ; "
+                    "load them first and tie them afterwards"
+                )
+        for leaf, path in first_paths.items():
+            leaf.assign(arrays[path])
+
+    def __repr__(self) -> str:
+        count = sum(parameter.size for parameter in self.parameters())
+        return f"<{type(self).__name__} with {count:,} weights>"
+
+
+def _is_leaf(thing: Any) -> bool:
+    return type(thing) is Tensor and thing.node is None
+
+
+def _parts(thing: Any, path: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """`thing` and all that it holds, with paths. A link back to an owner is not followed."""
+    if id(thing) in above:
+        return
+    yield path, thing
+    held = vars(thing) if isinstance(thing, Module) else thing
+    if isinstance(held, dict | list | tuple):
+        for key, part in held.items() if isinstance(held, dict) else enumerate(held):
+            if not isinstance(part, str | int | float):
+                yield from _parts(part, f"{path}.{key}" if path else key, (*above, id(thing)))
+
+
+def uniform(shape: int | Shape, fan: int, dtype: DTypeLike = np.float32) -> Tensor:
+    """A new parameter, drawn evenly from ±1/√fan as in PyTorch. `mg.manual_seed` repeats it."""
+    bound = 1 / math.sqrt(fan)
+    return tensor(generator().uniform(-bound, bound, shape), requires_grad=True, dtype=dtype)
+
+
+def check_sizes(least: int = 1, **sizes: int) -> None:
+    for name, size in sizes.items():
+        if isinstance(size, bool) or not isinstance(size, int | np.integer) or size < least:
+            raise ValueError(f"{name} must be a whole number, {least} or more, not {size!r}")
+
+
+def check_probabilities(**probabilities: float) -> None:
+    for name, p in probabilities.items():
+        if not 0 <= p <= 1:
+            raise ValueError(f"{name} is a probability, from 0 to 1, not {p!r}")
