@@ -60,6 +60,7 @@ from minigrad.ops import (
 )
 from minigrad.seeding import manual_seed
 from minigrad.tensors import Tensor, tensor
+from minigrad.timeline import timelines
 
 __version__ = "0.1.0"
 
@@ -125,6 +126,7 @@ __all__ = [
     "take_along_axis",
     "tanh",
     "tensor",
+    "timelines",
     "transpose",
     "unstack",
     "var",

@@ -69,7 +69,7 @@ def walk(
                     raise _updated(x)
                 wanted.append(i)
         if wanted:
-            for i, g in _apply_rules(node, arrived, wanted, create_graph):
+            for i, g in apply_rules(node, arrived, wanted, create_graph):
                 send(node.inputs[i], g)
 
     for leaf, g in at_leaves.items():
@@ -79,7 +79,7 @@ def walk(
     return {x: found[x.key] for x in targets if x.key in found}
 
 
-def _apply_rules(
+def apply_rules(
     node: Node, arrived: dict[int, Value], wanted: list[int], create_graph: bool
 ) -> list[tuple[int, Value]]:
     """The gradients of the wanted inputs, each with its input's shape and dtype."""
