@@ -65,7 +65,9 @@ class Case:
     def by_hand(self, what=None, when=None, nudge=0.0):
         """The loss, the named values by time, and the states after each number of steps."""
         loss, values = 0.0, {}
-        states = [tuple(s + nudge * ((what, when) == (n, -1)) for n, s in zip("hC", self.start))]
+        states = [
+            tuple(s + nudge if (what, when) == (n, -1) else s for n, s in zip("hC", self.start))
+        ]
         for t in self.times:
             live = (t < self.lengths)[:, None]
 
