@@ -5,7 +5,7 @@ from minigrad import ops as ops
 from minigrad import optim as optim
 from minigrad import protocols as protocols
 from minigrad.checking import GradcheckError, gradcheck
-from minigrad.compiler import set_num_threads
+from minigrad.compiler import get_num_threads, set_num_threads
 from minigrad.custom import defop
 from minigrad.derivatives import grad, hessian, jacobian, jvp
 from minigrad.files import load, save
@@ -85,6 +85,7 @@ __all__ = [
     "exp",
     "expand_dims",
     "flip",
+    "get_num_threads",
     "grad",
     "gradcheck",
     "hessian",

@@ -1,15 +1,26 @@
-"""Turns a scan's step into native code."""
+"""Turns a scan's recorded step into native code. docs/architecture.md follows a step through it.
 
+passes/      rewrite the step, from ops on tensors down to loops over memory
+native/      write those loops for LLVM
+plan, kernel put the passes in a row
+run          calls the result, with a `schedule` and memory from the `workspace`
+"""
+
+import functools
+
+from minigrad.compiler.passes.rewriting import NoNativeForm
+from minigrad.compiler.plan import Plan
 from minigrad.compiler.run import Run
+from minigrad.compiler.schedule import get_num_threads, set_num_threads
+from minigrad.loops.plain import Course
+from minigrad.loops.program import Program
+
+__all__ = ["NoNativeForm", "get_num_threads", "prepare", "set_num_threads"]
+
+plan_for = functools.lru_cache(maxsize=256)(Plan)
 
 
-class NoNativeForm(Exception):
-    """The step cannot be compiled. The message says why."""
-
-
-def prepare(program, course, wanted, checkpoint):
-    return Run(program, course, wanted)
-
-
-def set_num_threads(count: int) -> None:
-    """How many threads compiled loops may use."""
+def prepare(step: Program, course: Course, wanted: tuple[bool, ...], checkpoint: bool) -> Run:
+    """Get ready to run a step, of whose inputs those that are `wanted` need gradients."""
+    plan = plan_for(step, course.states, wanted, course.lengths is not None)
+    return Run(plan, course, wanted, checkpoint)

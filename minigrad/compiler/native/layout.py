@@ -1,0 +1,59 @@
+"""Lays out a loop's workspace.
+
+The buffers of one place stand side by side in a frame, and there is one frame for each row at each
+step that the place covers. A thread's scratch is its step frames, its chunk frames, and its sums of
+the weights' gradients.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from minigrad.compiler.matrices import Matrix, round_up
+from minigrad.compiler.memory import Buffer, Outer, Place, Product
+from minigrad.compiler.native.target import Vectors
+from minigrad.compiler.passes.fuse import Map, Stages, touched
+
+
+def frame(buffers: Iterable[Buffer], vectors: Vectors) -> int:
+    """Give each buffer its offset, and return the frame's size.
+
+    That is an odd number of cache lines, so that frames do not compete for the same cache sets.
+    """
+    size = 0
+    for buffer in buffers:
+        buffer.at = size
+        size += round_up(buffer.size, vectors.line)
+    return (size // vectors.line | 1) * vectors.line if size else 0
+
+
+class Layout:
+    def __init__(self, stages: Stages, vectors: Vectors, saved_frame: int) -> None:
+        work = [each for stage in stages for each in stage]
+        views = (v for w in work for v in (w.in_memory() if isinstance(w, Map) else touched(w)))
+        buffers = list(dict.fromkeys(view.buffer for view in views))
+        self.vectors, self.saved_frame = vectors, saved_frame
+        self.step_frame = frame(
+            (b for b in buffers if b.place in (Place.STEP, Place.CARRY)), vectors
+        )
+        self.chunk_frame = frame((b for b in buffers if b.place is Place.CHUNK), vectors)
+        self.packed, self.packed_size = self._in_a_row(
+            w.matrix for w in work if isinstance(w, Product)
+        )
+        self.sums, self.sums_size = self._in_a_row(w.matrix for w in work if isinstance(w, Outer))
+
+    def _in_a_row(self, matrices: Iterable[Matrix]) -> tuple[dict[Matrix, int], int]:
+        offsets, size = {}, 0
+        for matrix in matrices:
+            offsets[matrix] = size
+            size += round_up(matrix.packed_size(self.vectors.lanes), self.vectors.line)
+        return offsets, size
+
+    def scratch(self, rows: Any, chunk_rows: Any) -> tuple[Any, Any, Any]:
+        """Where a thread's chunk frames and sums start, and where its scratch ends.
+
+        Python asks with numbers, to allocate it, and native code with its own values.
+        """
+        chunk = rows * self.step_frame
+        # A product reads whole vectors, perhaps a little past the last frame.
+        sums = chunk + chunk_rows * self.chunk_frame + self.vectors.line
+        return chunk, sums, sums + self.sums_size
