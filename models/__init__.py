@@ -1,8 +1,12 @@
 """Modules, cells, recurrent layers and ready models."""
 
+from minigrad.models.bptt import detach, online_bptt, truncated_bptt
 from minigrad.models.cells import Cell, GRUCell, LSTMCell, RNNCell
 from minigrad.models.layers import Dropout, Embedding, LayerNorm, Linear
 from minigrad.models.module import Module, uniform
+from minigrad.models.ready.classifier import SequenceClassifier
+from minigrad.models.ready.language import LanguageModel
+from minigrad.models.ready.regressor import SequenceRegressor
 from minigrad.models.recurrent import GRU, LSTM, RNN, Recurrent
 
 __all__ = [
@@ -14,10 +18,16 @@ __all__ = [
     "Embedding",
     "GRUCell",
     "LSTMCell",
+    "LanguageModel",
     "LayerNorm",
     "Linear",
     "Module",
     "RNNCell",
     "Recurrent",
+    "SequenceClassifier",
+    "SequenceRegressor",
+    "detach",
+    "online_bptt",
+    "truncated_bptt",
     "uniform",
 ]

@@ -15,7 +15,7 @@ from minigrad.models.module import Module, check_sizes, uniform
 from minigrad.seeding import generator
 from minigrad.tensors import Tensor, Value, as_tensor
 
-NONLINEARITIES = {"tanh": mg.tanh, "relu": mg.relu, "identity": lambda a: a}
+NONLINEARITIES: dict[str, Any] = {"tanh": mg.tanh, "relu": mg.relu, "identity": lambda a: a}
 
 
 class Cell(Module):

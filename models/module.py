@@ -107,7 +107,7 @@ def _parts(thing: Any, path: str = "", above: tuple[int, ...] = ()) -> Iterator[
     if isinstance(held, dict | list | tuple):
         for key, part in held.items() if isinstance(held, dict) else enumerate(held):
             if not isinstance(part, str | int | float):
-                yield from _parts(part, f"{path}.{key}" if path else key, (*above, id(thing)))
+                yield from _parts(part, f"{path}.{key}" if path else f"{key}", (*above, id(thing)))
 
 
 def uniform(shape: int | Shape, fan: int, dtype: DTypeLike = np.float32) -> Tensor:

@@ -18,6 +18,8 @@ from minigrad.models.steps import KnownSteps, with_recurrent_dropout
 from minigrad.ops import reshaping
 from minigrad.tensors import Array, Shape, Tensor, Value
 
+FlatState = tuple[list[Tensor], Nesting]  # one cell's state, and how its parts were arranged
+
 
 class Recurrent(Module):
     """A layer of `cell(input_size, hidden_size, **cell_options)`, with PyTorch's shapes.
@@ -54,8 +56,7 @@ class Recurrent(Module):
         checkpoint: bool = False,
         **cell_options: Any,
     ) -> None:
-        if isinstance(cell, Cell):
-            raise TypeError(f"each layer makes its own cell: pass the class, {type(cell).__name__}")
+        _check_cell_class(cell)
         check_sizes(input_size=input_size, hidden_size=hidden_size, num_layers=num_layers)
         check_probabilities(dropout=dropout, recurrent_dropout=recurrent_dropout)
         self.input_size, self.hidden_size, self.num_layers = input_size, hidden_size, num_layers
@@ -66,22 +67,30 @@ class Recurrent(Module):
 
         self.cells: list[Cell] = []
         for _ in range(num_layers):
-            width = self.output_size if self.cells else input_size
+            width = self._top_input_size = self.output_size if self.cells else input_size
             self.cells += [cell(width, hidden_size, **cell_options) for _ in range(self.directions)]
-            self._top_input_size = width
             self._cast(dtype)
 
     def _cast(self, dtype: DTypeLike | None) -> None:
         """Give all the weights one dtype: this one, or else the widest among them."""
-        weights = [leaf for _, leaf in self.named_tensors() if leaf.dtype.kind == "f"]
+        if dtype is not None and np.dtype(dtype).kind != "f":
+            raise TypeError(f"dtype must be a float, such as np.float32, not {np.dtype(dtype)}")
+        weights = self._weights()
         if dtype is None:
-            examples = weights or flatten(self.cells[0].initial_state(1))[0]
-            dtype = np.result_type(np.float32, *(example.dtype for example in examples))
-        self.dtype: np.dtype[Any] = np.dtype(dtype)
-        if self.dtype.kind != "f":
-            raise TypeError(f"dtype must be a float, such as np.float32, not {self.dtype}")
+            dtype = np.result_type(np.float32, *(weight.dtype for weight in weights))
         for weight in weights:
             weight.value = weight.value.astype(dtype, copy=False)
+
+    def _weights(self) -> list[Tensor]:
+        return [leaf for _, leaf in self.named_tensors() if leaf.dtype.kind == "f"]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """That of the weights, or of the state if there are none. Inputs are cast to it."""
+        for value in vars(self.cells[0]).values():  # the quick answer for most cells
+            if type(value) is Tensor and value.requires_grad:
+                return value.dtype
+        return (self._weights() or flatten(self.cells[0].initial_state(1))[0])[0].dtype
 
     @property
     def directions(self) -> int:
@@ -92,7 +101,7 @@ class Recurrent(Module):
         """The last axis of y. A cell need not declare its width, so one step is tried."""
         cell, x = self.cells[-1], Tensor(np.zeros((2, self._top_input_size), self.dtype))
         with mg.no_grad(), np.errstate(all="ignore"):
-            _, y = cell.step(unflatten(*self._initial_state(cell, 2)), x)
+            _, y = cell.step(unflatten(*_initial_state(cell, 2, x.dtype)), x)
         return int(y.shape[-1]) * self.directions
 
     def forward(self, x: Value, state: Any = None, lengths: Value = None) -> tuple[Value, Any]:
@@ -107,7 +116,7 @@ class Recurrent(Module):
             x = x.swapaxes(0, 1)
 
         batch = x.shape[1]
-        starts = [self._initial_state(cell, batch) for cell in self.cells]
+        starts = [_initial_state(cell, batch, x.dtype) for cell in self.cells]
         rows = (batch,) if rank == 3 else ()
         if state is not None:
             starts = self._shared_out(state, *starts[0], rows)
@@ -120,10 +129,11 @@ class Recurrent(Module):
         return y, unflatten([_gathered(parts, rows) for parts in zip(*ends)], starts[0][1])
 
     def _run(
-        self, x: Value, starts: list[tuple[list[Tensor], Nesting]], lengths: Value
+        self, x: Value, starts: list[FlatState], lengths: Value
     ) -> tuple[Value, list[list[Tensor]]]:
         """The top layer's outputs, and each cell's final state."""
-        ends, ys = [], []
+        ends: list[list[Tensor]] = []
+        ys: list[Value] = []
         for cell, (start, nesting) in zip(self.cells, starts):
             if self.recurrent_dropout and self.training:
                 step = with_recurrent_dropout(cell, start[0], self.recurrent_dropout)
@@ -142,16 +152,9 @@ class Recurrent(Module):
                     x = x * dropout_mask(x.shape, self.dropout, x.dtype)
         return x, ends
 
-    def _initial_state(self, cell: Cell, batch: int) -> tuple[list[Tensor], Nesting]:
-        parts, nesting = flatten(cell.initial_state(batch))
-        for i, part in enumerate(parts):
-            if part.dtype != self.dtype and part.dtype.kind == "f":
-                parts[i] = part.astype(self.dtype)
-        return parts, nesting
-
     def _shared_out(
         self, state: Any, examples: list[Tensor], nesting: Nesting, rows: Shape
-    ) -> list[tuple[list[Tensor], Nesting]]:
+    ) -> list[FlatState]:
         """A caller's state, checked against one cell's own, and cut into one for each cell."""
         if type(state) is list and len(examples) > 1:
             state = tuple(state)
@@ -176,6 +179,21 @@ class Recurrent(Module):
     def load_torch_state(self, arrays: Mapping[str, Value], prefix: str = "") -> None:
         """Take the weights from a PyTorch `state_dict()`, in which they may have a `prefix`."""
         pytorch.from_torch(self.cells, self.directions, arrays, prefix)
+
+
+def _check_cell_class(cell: Any) -> None:
+    if isinstance(cell, Cell):
+        raise TypeError(f"each layer makes its own cell, so pass the class {type(cell).__name__}")
+    if isinstance(cell, type) and issubclass(cell, Recurrent):
+        raise TypeError(f"{cell.__name__} is a whole layer; pass a cell, such as LSTMCell")
+
+
+def _initial_state(cell: Cell, batch: int, dtype: DTypeLike) -> FlatState:
+    parts, nesting = flatten(cell.initial_state(batch))
+    for i, part in enumerate(parts):
+        if part.dtype != dtype and part.dtype.kind == "f":
+            parts[i] = part.astype(dtype)
+    return parts, nesting
 
 
 def _gathered(parts: tuple[Tensor, ...], rows: Shape) -> Value:

@@ -12,7 +12,7 @@ from minigrad.models.cells import Cell, GRUCell, LSTMCell, RNNCell
 from minigrad.models.layers import dropout_mask
 from minigrad.tensors import NUMBERS, Tensor, Value
 
-_PURE_STEPS = {kind: kind.step for kind in (RNNCell, LSTMCell, GRUCell)}
+_PURE_STEPS: dict[type, Any] = {kind: kind.step for kind in (RNNCell, LSTMCell, GRUCell)}
 _UNCHANGING = {Tensor, str, type(None), *NUMBERS}
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import minigrad as mg
 
-COMMANDS: list[str] = []  # the names of the modules, in the order of --help
+COMMANDS = ["train", "sample"]  # the names of the modules, in the order of --help
 
 
 def main(argv: Sequence[str] | None = None) -> int:

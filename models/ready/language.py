@@ -1,0 +1,176 @@
+"""A model of what comes next in a text, or in any list of tokens."""
+
+from __future__ import annotations
+
+import math
+import warnings
+import zlib
+from collections.abc import Hashable, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+import minigrad as mg
+from minigrad.loops.nesting import flatten
+from minigrad.models.module import check_sizes
+from minigrad.models.ready.encoding import Vocabulary
+from minigrad.models.ready.model import CellKind, ReadyModel
+from minigrad.models.ready.training import Carried, Plan, Task
+from minigrad.seeding import generator
+from minigrad.tensors import Array, Tensor, Value
+
+Text = Sequence[Hashable]
+
+SHORTEST_TEXT = 32
+MOST_HELD_OUT = 250_000  # more would slow each check down, and tell no more
+
+
+class LanguageModel(ReadyModel):
+    """Learns a string's characters, or a list's tokens, by truncated BPTT over `window` steps.
+
+    Other options, such as `dropout`, go to the `Recurrent` layer.
+
+    >>> model = LanguageModel(hidden_size=16, window=8).fit("abc" * 50, steps=50, progress=False)
+    >>> model.generate("ab", 5, temperature=0)
+    'cabca'
+    """
+
+    embedding: Any
+
+    def __init__(
+        self,
+        cell: CellKind = "lstm",
+        hidden_size: int = 256,
+        num_layers: int = 1,
+        embedding_size: int = 32,
+        window: int = 64,
+        **options: Any,
+    ) -> None:
+        if options.get("bidirectional"):
+            raise ValueError("a language model cannot be bidirectional: it would see the answer")
+        check_sizes(embedding_size=embedding_size, window=window)
+        layer = {"hidden_size": hidden_size, "num_layers": num_layers, **options}
+        super().__init__(cell, layer, embedding_size=embedding_size, window=window)
+
+    def _build(self, **facts: Any) -> None:
+        self.vocabulary = Vocabulary(facts["tokens"])
+        size = len(self.vocabulary)
+        self._build_network(self.settings["embedding_size"], size, tokens=size)
+
+    def forward(self, ids: Value, state: Any = None) -> tuple[Value, Any]:
+        """From token numbers (steps, batch) to logits (steps, batch, vocabulary), and the state."""
+        y, state = self.recurrent(self.embedding(ids), state)
+        return self.head(self.dropout(y)), state
+
+    def fit(self, text: Text, **options: Any) -> Self:
+        """Train on `text`, holding out its end. Options: `Plan`'s, `path`, `resume`, `progress`."""
+        if len(text) < SHORTEST_TEXT:
+            unit = "characters" if isinstance(text, str) else "tokens"
+            raise ValueError(
+                f"the text is {'too short' if len(text) else 'empty'}: it has {len(text)} {unit}, "
+                f"and training needs at least {SHORTEST_TEXT}"
+            )
+        return self._fit(lambda plan, _: self._task(text, plan), **options)
+
+    def _task(self, text: Text, plan: Plan) -> Task:
+        if not self.facts:
+            self._adopt(tokens=Vocabulary(text).tokens, characters=isinstance(text, str))
+        ids, window, size = self._encode(text), self.settings["window"], len(self.vocabulary)
+        if strangers := np.count_nonzero(ids == self.vocabulary.unknown):
+            message = f"{strangers} tokens are outside the first fit's vocabulary, and not learnt"
+            warnings.warn(message, stacklevel=5)
+        cut = len(ids) - min(math.ceil(plan.validation * len(ids)), MOST_HELD_OUT, len(ids) - 2)
+        # The rows of a batch start evenly apart, and each reads round and round the text.
+        starts = np.arange(plan.batch_size) * cut // plan.batch_size
+
+        def loss(step: int, rows: slice, carried: Carried) -> tuple[Tensor, Carried]:
+            batch = ids[(starts[rows] + step * window + np.arange(window + 1)[:, None]) % cut]
+            # A few rows start afresh, as a prompt does, and some of those on an unknown token.
+            luck = generator().random(plan.batch_size)[rows]
+            batch[0, luck < 0.02] = self.vocabulary.unknown
+            logits, state = self(batch[:-1], self._restarted(carried, luck < 0.1))
+            return self._surprise(logits, batch[1:]), tuple(s.value for s in flatten(state)[0])
+
+        # Six passes, but no more than about a minute's work, which grows with the vocabulary.
+        steps = max(200, min(6 * cut // (plan.batch_size * window), 3000, 3_000_000 // size))
+        validate = (lambda: self._mean_loss(ids[cut - 1 :])) if cut < len(ids) else None
+        return Task(loss, validate, math.log(size + 1), steps, zlib.crc32(ids.tobytes()))
+
+    def _restarted(self, carried: Carried, rows: Array) -> Any:
+        """The carried state, with the given rows back at the initial one."""
+        if not carried:
+            return None
+        parts = [part.copy() for part in carried]
+        for layer, cell in enumerate(self.recurrent.cells):
+            for part, initial in zip(parts, flatten(cell.initial_state(len(rows)))[0]):
+                part[layer, rows] = initial.value[rows]
+        return tuple(parts)
+
+    def _surprise(self, logits: Value, ids: Array) -> Value:
+        return mg.cross_entropy(logits, ids, ignore_index=self.vocabulary.unknown)
+
+    def loss(self, text: Text) -> float:
+        """The mean of −log p(token | those before it), in nats. Unknown tokens are not counted."""
+        return self._mean_loss(self._encode(text))
+
+    def _mean_loss(self, ids: Array) -> float:
+        unknown, window = self.vocabulary.unknown, self.settings["window"]
+        count = np.count_nonzero(ids[1:] != unknown)
+        if count == 0:
+            raise ValueError("the text needs a known token after its first, to have a loss")
+        rows = min(len(ids) // 1000 + 1, 32)  # a long text is read as several, side by side
+        ids = np.pad(ids, (0, (1 - len(ids)) % rows), constant_values=unknown)
+        inputs, targets = ids[:-1].reshape(rows, -1).T, ids[1:].reshape(rows, -1).T
+        total, state = 0.0, None
+        with self._predicting():
+            for start in range(0, len(inputs), window):
+                logits, state = self(inputs[start : start + window], state)
+                wanted = targets[start : start + window]
+                total += self._surprise(logits, wanted).item() * np.sum(wanted != unknown)
+        return float(total / count)
+
+    def probabilities(self, prompt: Text = "") -> dict[Any, float]:
+        """Each token's probability of coming next, the likeliest first."""
+        with self._predicting():
+            p = mg.softmax(self._read(self._encode(prompt))[0])
+        return {self.vocabulary.tokens[i]: float(p[i]) for i in np.argsort(-p, kind="stable")}
+
+    def generate(
+        self,
+        prompt: Text = "",
+        length: int = 400,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+    ) -> Any:
+        """The next `length` tokens, without the prompt: a string, if the model learnt one.
+
+        A low `temperature` favours likely tokens, and 0 takes the likeliest. `top_k` allows only
+        that many of the likeliest.
+        """
+        check_sizes(0, length=length)
+        check_sizes(top_k=1 if top_k is None else top_k)
+        if not 0 <= temperature < math.inf:
+            raise ValueError(f"temperature must be a finite number, 0 or more, not {temperature!r}")
+        tokens, ids, state = [], self._encode(prompt), None
+        with self._predicting():
+            for _ in range(length):
+                logits, state = self._read(ids, state)
+                allowed = np.argsort(-logits, kind="stable")[:top_k]
+                # Adding Gumbel noise and taking the largest draws from softmax(logits / T).
+                noise = temperature * generator().gumbel(size=len(allowed))
+                ids = allowed[[np.argmax(logits[allowed] + noise)]]
+                tokens.append(self.vocabulary.tokens[ids[0]])
+        return "".join(tokens) if self.facts["characters"] else tokens
+
+    def _read(self, ids: Array, state: Any = None) -> tuple[Array, Any]:
+        """The logits for the token after `ids`, and the state."""
+        y, state = self.recurrent(
+            self.embedding(ids if len(ids) else [self.vocabulary.unknown]), state
+        )
+        return self.head(y[-1]).numpy().astype(np.float64), state
+
+    def _encode(self, text: Text) -> Array:
+        self._require_fitted()
+        if len(text) and isinstance(text, str) and not self.facts["characters"]:
+            raise TypeError("this model learnt a list of tokens, so give it a list, not a string")
+        return self.vocabulary.encode(text)
