@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -37,6 +37,7 @@ class Moment:
     x: Sequence[Tensor]
     new_state: Sequence[Tensor] = ()
     y: Sequence[Tensor] = ()
+    named: list[tuple[str, Tensor]] = field(default_factory=list)
 
 
 # Passes a loop's results through unchanged. Its node tells figures and timelines of the loop.
@@ -67,9 +68,10 @@ class PlainLoop:
     def enter(self) -> list[Tensor]:
         """The arguments of the next step."""
         x = [sequence[self.time] for sequence in self.slices]
-        if not self.ys:  # nodes of their own, in case one tensor starts several states
-            self.state = [ops.identity(part) for part in self.state]
+        # Nodes of their own: one tensor may start several states, or pass through a step unchanged.
+        self.state = [ops.identity(part) for part in self.state]
         self.moment = Moment(self.time, next(serials), self.state, x)
+        mode.named = self.moment.named
         return [*self.state, *x]
 
     def leave(self, results: Sequence[Tensor]) -> None:
@@ -87,7 +89,7 @@ class PlainLoop:
 
     def run(self, step: FlatStep) -> Sequence[Tensor]:
         """The final states, then the outputs stacked in the order of time."""
-        with switched("step", None):
+        with switched("step", None), switched("named", None):
             while len(self.ys) < self.course.steps:
                 mode.step = self.time
                 self.leave(step(*self.enter()))

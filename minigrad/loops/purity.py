@@ -11,6 +11,7 @@ import collections
 import functools
 import io
 import operator
+import pickle
 import random
 import sys
 import types
@@ -21,32 +22,46 @@ import numpy as np
 
 from minigrad.graph import Op
 from minigrad.seeding import generator
-from minigrad.tensors import Tensor
+from minigrad.tensors import Array, Tensor
 
 _INERT = {Tensor, Op, int, float, bool, str, bytes, type(None), range, slice, np.ufunc}
 _LIBRARIES = sys.stdlib_module_names | {"numpy", "minigrad"}
-_FRESH_ENTROPY = {"default_rng", "RandomState", "SystemRandom", "Random", "urandom"}
-_MOST_ITEMS = 256  # of a longer container, this many are looked into at each end
-_MOST_ELEMENTS = 1 << 16  # and of a larger array, this many
-_RANDOM = "it draws random numbers"
-
-Reader = Callable[[Any], Any]
+_NEW_GENERATORS = {"default_rng", "RandomState", "SystemRandom", "Random", "urandom"}
+_ALWAYS_IN_USE = {"__call__", "__getitem__", "forward"}
+_LOOKED_INTO = 256  # items at each end of a long container; all are checked for being replaced
+_COMPARED = 1 << 15  # elements at each end of a large array
+_DRAWS = "it draws random numbers"
 
 
 class Surroundings:
     """What a function can reach, as it is now."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._seen: set[int] = set()
-        self._noted: list[tuple[str, Reader, Any, Any]] = []
-        self._certain: str | None = None
-        self._note(_RANDOM, _shared_generators, None)
-        self._pending: list[tuple[str, Any]] = [("self", function)]
-        while self._pending:
-            name, thing = self._pending.pop()
-            if type(thing) not in _INERT and id(thing) not in self._seen:
-                self._seen.add(id(thing))
-                self._visit(name, thing)
+        self._noted: list[tuple[str, Callable[[Any], Any], Any, Any]] = []
+        self._suspicion: str | None = None
+        self._mentioned = set(_ALWAYS_IN_USE)  # the names in the code that was reached
+        self._namespaces: list[Any] = []  # of classes and modules: only those names count there
+        self._note(_DRAWS, _generator_state, generator())
+
+        seen: set[int] = set()
+        pending: list[tuple[str, Any]] = [("the step", function)]
+        while pending:
+            for name, thing in pending:  # which grows on the way
+                if type(thing) not in _INERT and id(thing) not in seen:
+                    seen.add(id(thing))
+                    pending += self._inside(name, thing)
+            members = (
+                (name, space[name])
+                for space in self._namespaces
+                for name in self._mentioned & space.keys()
+            )
+            pending = [(n, x) for n, x in members if type(x) not in _INERT and id(x) not in seen]
+        for space in self._namespaces:
+            self._watch_names(space, self._mentioned)
+        # Reading the global generators takes longer than a recording, so it needs a reason.
+        if "random" in self._mentioned or id(random) in seen or id(np.random) in seen:
+            self._note(_DRAWS, _generator_state, random)
+            self._note(_DRAWS, _generator_state, np.random)
 
     def change(self) -> str | None:
         """What has happened since, in words that complete "the step is impure because"."""
@@ -57,80 +72,75 @@ class Surroundings:
             else:
                 same = now == before
             if not same:
-                return name if name is _RANDOM else f"it changes {name}, which it closes over"
-        return self._certain
+                return name if name is _DRAWS else f"it changes {name}, which it closes over"
+        return self._suspicion
 
-    def _note(self, name: str, read: Reader, thing: Any) -> Any:
+    def _note(self, name: str, read: Callable[[Any], Any], thing: Any) -> Any:
         contents = read(thing)
         self._noted.append((name, read, thing, contents))
         return contents
 
-    def _visit(self, name: str, thing: Any) -> None:
+    def _watch_names(self, space: Any, names: Any) -> None:
+        self._note("a global or class variable", lambda _: [*map(space.get, names)], None)
+
+    def _inside(self, name: str, thing: Any) -> list[tuple[str, Any]]:
+        """Note what `thing` holds, and return what can be reached through it."""
         if isinstance(thing, types.FunctionType):
-            self._visit_function(thing)
-        elif isinstance(thing, types.MethodType):
-            self._pending += [(name, thing.__self__), (name, thing.__func__)]
-        elif isinstance(thing, types.BuiltinMethodType):
-            self._pending.append((name, thing.__self__))
-        elif isinstance(thing, functools.partial):
-            self._pending += [(name, part) for part in (thing.func, thing.args, thing.keywords)]
-        elif isinstance(thing, types.ModuleType):
-            pass  # a function's visit looks at the attributes that it names
+            return self._inside_function(thing)
+        if isinstance(thing, types.MethodType):
+            return [("self", thing.__self__), (name, thing.__func__)]
+        if isinstance(thing, types.ModuleType | type):
+            for owner in getattr(thing, "__mro__", [thing]):
+                if not _from_library(getattr(owner, "__module__", owner.__name__)):
+                    self._namespaces.append(vars(owner))
         elif isinstance(thing, np.ndarray):
             self._note(name, _bytes, thing)
         elif isinstance(thing, dict | list | tuple | set | collections.deque):
-            self._pending += [(name, item) for item in self._note(name, _items, thing)]
+            items = self._note(name, _items, thing)
+            return [(name, x) for x in items[:_LOOKED_INTO] + items[_LOOKED_INTO:][-_LOOKED_INTO:]]
+        elif isinstance(thing, random.SystemRandom):
+            self._suspicion = _DRAWS
         elif isinstance(thing, np.random.Generator | np.random.RandomState | random.Random):
-            self._note(_RANDOM, _generator_state, thing)
+            self._note(_DRAWS, _generator_state, thing)
         elif isinstance(thing, Iterator) and not isinstance(thing, io.IOBase):
-            self._certain = f"it closes over the iterator {name}"
-        elif isinstance(thing, type):
-            if not _from_library(thing.__module__):
-                self._visit_attributes(name, thing)
-                self._pending += [(name, base) for base in thing.__bases__]
-        else:
-            self._visit_attributes(name, thing)
-            self._pending.append((name, type(thing)))
+            self._suspicion = f"it closes over the iterator {name}"
+        elif isinstance(thing, types.BuiltinMethodType):
+            return [(name, thing.__self__)]
+        elif isinstance(thing, functools.partial):
+            return [(name, part) for part in (thing.func, thing.args, thing.keywords)]
+        elif isinstance(thing, property | staticmethod | classmethod):
+            return [(name, thing.fget if isinstance(thing, property) else thing.__func__)]
+        elif not isinstance(thing, Tensor):
+            return [*self._attributes(name, thing), (name, type(thing))]
+        return []
 
-    def _visit_attributes(self, name: str, thing: Any) -> None:
+    def _inside_function(self, function: types.FunctionType) -> list[tuple[str, Any]]:
+        found = []
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+            found += [(name, value) for value in self._note(name, _contents, cell)]
+        if _from_library(function.__module__):
+            return found
+        names, space = _names(function.__code__), function.__globals__
+        if not _NEW_GENERATORS.isdisjoint(names):
+            self._suspicion = _DRAWS
+        self._mentioned |= names
+        self._watch_names(space, names)
+        found += [(name, space[name]) for name in names & space.keys()]
+        found += [("a default", function.__defaults__), ("a default", function.__kwdefaults__)]
+        return found + self._attributes(function.__name__, function)
+
+    def _attributes(self, name: str, thing: Any) -> list[tuple[str, Any]]:
         if hasattr(thing, "__dict__"):
             self._note(f"an attribute of {name}", _items, vars(thing))
-            self._pending += [item for item in vars(thing).items() if item[0] != "__annotations__"]
-        elif hasattr(thing, "__slots__"):
-            self._pending += zip(thing.__slots__, self._note(name, _slots, thing))
-
-    def _visit_function(self, function: types.FunctionType) -> None:
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-            self._pending += [(name, value) for value in self._note(name, _cell, cell)]
-        if _from_library(function.__module__):
-            return
-        names = _names(function.__code__)
-        if not _FRESH_ENTROPY.isdisjoint(names) and function.__name__ != "__init__":
-            self._certain = _RANDOM
-        self._visit_attributes(function.__name__, function)
-        self._pending += [
-            ("a default", function.__defaults__),
-            ("a default", function.__kwdefaults__),
-        ]
-        self._visit_globals(function.__globals__, names)
-
-    def _visit_globals(self, namespace: dict[str, Any], names: tuple[str, ...]) -> None:
-        used = [name for name in names if name in namespace]
-        self._note("a global variable", lambda _: [*map(namespace.get, names)], None)
-        for name in used:
-            value = namespace[name]
-            if not isinstance(value, types.ModuleType):
-                self._pending.append((name, value))
-            elif not _from_library(value.__name__) and id(value) not in self._seen:
-                self._seen.add(id(value))
-                self._visit_globals(vars(value), names)
+            return [*vars(thing).items()]
+        return [(name, value) for value in self._note(name, _slots, thing)]
 
 
 @functools.lru_cache(maxsize=1024)
-def _names(code: types.CodeType) -> tuple[str, ...]:
+def _names(code: types.CodeType) -> frozenset[str]:
     """The globals and attributes that a function, or one inside it, mentions."""
     inner = (_names(part) for part in code.co_consts if isinstance(part, types.CodeType))
-    return tuple(set(code.co_names).union(*inner))
+    return frozenset(code.co_names).union(*inner)
 
 
 def _from_library(module: str | None) -> bool:
@@ -138,36 +148,29 @@ def _from_library(module: str | None) -> bool:
 
 
 def _items(container: Any) -> list[Any]:
-    return [*container.values()] if hasattr(container, "values") else [*container]
+    return [*container.values()] if isinstance(container, dict) else [*container]
 
 
 def _slots(thing: Any) -> list[Any]:
-    return [getattr(thing, name, None) for name in thing.__slots__]
+    return [getattr(thing, name, None) for name in getattr(thing, "__slots__", ())]
 
 
-def _cell(cell: types.CellType) -> list[Any]:
+def _contents(cell: types.CellType) -> list[Any]:
     try:
         return [cell.cell_contents]
     except ValueError:  # the variable has no value yet
         return []
 
 
-def _bytes(array: np.ndarray[Any, Any]) -> bytes:
-    if array.size <= 2 * _MOST_ELEMENTS:
+def _bytes(array: Array) -> bytes:
+    if array.size <= 2 * _COMPARED:
         return array.tobytes()
-    return array.flat[:_MOST_ELEMENTS].tobytes() + array.flat[-_MOST_ELEMENTS:].tobytes()
+    return array.flat[:_COMPARED].tobytes() + array.flat[-_COMPARED:].tobytes()
 
 
 def _generator_state(source: Any) -> Any:
-    if isinstance(source, random.Random):
+    if isinstance(source, np.random.Generator):
+        return pickle.dumps(source.bit_generator.state)
+    if source is random or isinstance(source, random.Random):
         return source.getstate()
-    if isinstance(source, np.random.RandomState):
-        _, key, *position = source.get_state()
-        return key[:2].tobytes(), *position
-    state = source.bit_generator.state
-    return state if state["bit_generator"] == "PCG64" else repr(state)
-
-
-def _shared_generators(_: None) -> Any:
-    _, key, *position = np.random.get_state()
-    return random.getstate(), key[:2].tobytes(), *position, _generator_state(generator())
+    return pickle.dumps(source.get_state(legacy=False))

@@ -4,26 +4,34 @@ from __future__ import annotations
 
 import operator
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from minigrad import compiler
+from minigrad.loops.body import Body, Step
 from minigrad.loops.compiled import compiled, unroll
-from minigrad.loops.nesting import Nesting, describe, flatten, unflatten
+from minigrad.loops.nesting import Nesting, flatten, unflatten
 from minigrad.loops.plain import Course, PlainLoop
 from minigrad.loops.program import Program, Spec
 from minigrad.loops.purity import Surroundings
 from minigrad.loops.recording import Recording
-from minigrad.modes import mode
+from minigrad.modes import mode, switched
 from minigrad.tensors import Array, Tensor, Value, as_tensor
 
-Step = Callable[[Any, Any], tuple[Any, Any]]
+_MOST_SHAPES = 128  # that a FixedStep remembers
 
 
 class PlainLoopWarning(UserWarning):
     """A step could not be compiled. The results are the same, but slower."""
+
+
+class _Recorded(NamedTuple):
+    program: Program
+    constants: list[Value]
+    dtypes: list[Any]
+    y_nesting: Nesting
 
 
 class FixedStep:
@@ -35,7 +43,7 @@ class FixedStep:
 
     def __init__(self, step: Step) -> None:
         self.step = step
-        self.recorded: dict[Any, tuple[Program, list[Value], Nesting]] = {}
+        self.known: dict[Any, _Recorded] = {}
 
     def __call__(self, state: Any, x: Any) -> tuple[Any, Any]:
         return self.step(state, x)
@@ -70,7 +78,7 @@ def scan(
     if lengths is not None:
         lengths = _checked_lengths(lengths, steps, states, sequences)
     course = Course(len(states), len(sequences), steps, reverse, lengths)
-    body = _Body(step, states, state_nesting, x_nesting, course)
+    body = Body(step, states, state_nesting, x_nesting, course)
 
     if steps == 0:
         blank = [Tensor(np.zeros(x.shape[1:], x.dtype)) for x in sequences]
@@ -88,33 +96,34 @@ def scan(
 
 
 def _record_and_run(
-    body: _Body, states: list[Tensor], xs: list[Tensor], course: Course, checkpoint: bool
+    body: Body, states: list[Tensor], xs: list[Tensor], course: Course, checkpoint: bool
 ) -> Sequence[Tensor]:
     specs = [(s.value.shape, s.value.dtype) for s in states]
     specs += [(x.value.shape[1:], x.value.dtype) for x in xs]
-    fixed = body.step.recorded if isinstance(body.step, FixedStep) else {}
-    key = (*specs, body.state_nesting, body.x_nesting, mode.grad)
-
-    if key in fixed:
-        program, constants, body.y_nesting = fixed[key]
-    else:
-        loop = PlainLoop(states, xs, course)
-        surroundings = Surroundings(body.step)
-        recording = Recording([*map(Spec._make, specs)], loop.enter)
-        first = recording.call(body)
-        obstacle = recording.obstacle or _impurity(recording, surroundings)
-        if obstacle is not None:
-            _warn(obstacle)
-            real = recording.abandon(obstacle)
-            loop.leave([real[slot] for slot in recording.outputs] if first is None else first)
-            return loop.run(body)
-        program, constants = recording.program(), [*recording.constants.values()]
-        if len(fixed) >= 64:
-            fixed.clear()
-        fixed[key] = program, constants, body.y_nesting
-
-    inputs = [*states, *xs, *constants]
     grad = mode.grad
+    known = body.step.known if isinstance(body.step, FixedStep) else {}
+    key = (*specs, body.state_nesting, body.x_nesting, grad)
+
+    recorded = known.get(key)
+    if recorded is None or recorded.dtypes != _dtypes(recorded.constants):
+        loop, surroundings = PlainLoop(states, xs, course), Surroundings(body.step)
+        recording = Recording([*map(Spec._make, specs)], loop.enter)
+        with switched("named", mode.named):  # an abandoned recording enters the loop's first step
+            first = recording.call(body)
+            obstacle = recording.obstacle or _impurity(recording, surroundings)
+            if obstacle is not None:
+                _warn(obstacle)
+                real = recording.abandon(obstacle)
+                loop.leave([real[slot] for slot in recording.outputs] if first is None else first)
+                return loop.run(body)
+        if len(known) >= _MOST_SHAPES:
+            known.clear()
+        constants = [*recording.constants.values()]
+        recorded = _Recorded(recording.program(), constants, _dtypes(constants), body.y_nesting)
+        known[key] = recorded
+
+    program, constants, _, body.y_nesting = recorded
+    inputs = [*states, *xs, *constants]
     wanted = tuple([grad and isinstance(x, Tensor) and x.requires_grad for x in inputs])
     try:
         run = compiler.prepare(program, course, wanted, checkpoint)
@@ -123,6 +132,10 @@ def _record_and_run(
         _warn(str(error))
         return unroll(program, course, inputs)
     return results
+
+
+def _dtypes(constants: list[Value]) -> list[Any]:
+    return [x.value.dtype for x in constants if isinstance(x, Tensor)]
 
 
 def _impurity(recording: Recording, surroundings: Surroundings) -> str | None:
@@ -135,61 +148,6 @@ def _warn(obstacle: str) -> None:
         "but slower; to ask for the plain loop, use `with mg.eager():`"
     )
     warnings.warn(message, PlainLoopWarning, stacklevel=4)
-
-
-class _Body:
-    """The user's step as a function of flat tensors, which checks what the step returns."""
-
-    def __init__(
-        self, step: Step, states: list[Tensor], nesting: Nesting, x_nesting: Nesting, course: Course
-    ) -> None:
-        self.step, self.states, self.course = step, states, course
-        self.state_nesting, self.x_nesting = nesting, x_nesting
-        self.y_nesting: Nesting = None
-        self.y_layout: Any = None
-
-    def __call__(self, *arguments: Tensor) -> list[Tensor]:
-        count = self.course.states
-        result = self.step(
-            unflatten(arguments[:count], self.state_nesting),
-            unflatten(arguments[count:], self.x_nesting),
-        )
-        if not isinstance(result, tuple) or len(result) != 2:
-            came = f"{len(result)} values" if isinstance(result, tuple) else type(result).__name__
-            raise TypeError(f"a step must return (state, y), not {came}; y may be None")
-        states, nesting = flatten(result[0])
-        ys, self.y_nesting = flatten(result[1])
-        self._check_states(states, nesting)
-        self._check_outputs(ys)
-        return states + ys
-
-    def _check_states(self, states: list[Tensor], nesting: Nesting) -> None:
-        if nesting != self.state_nesting and describe(nesting) != describe(self.state_nesting):
-            raise TypeError(
-                f"the step was given the state {describe(self.state_nesting)} and returned "
-                f"{describe(nesting)}; return the same arrangement"
-            )
-        for i, (old, new) in enumerate(zip(self.states, states)):
-            if old.shape != new.shape or old.dtype != new.dtype:
-                part = "the state" if len(states) == 1 else f"state[{i}]"
-                name = old.name or new.name
-                raise ValueError(
-                    f"{part}{f' ({name})' if name else ''} enters the step as {old.dtype} of shape "
-                    f"{old.shape} and leaves as {new.dtype} of shape {new.shape}; start it with "
-                    "the shape and dtype that the step returns"
-                )
-
-    def _check_outputs(self, ys: list[Tensor]) -> None:
-        shapes = [y.shape for y in ys]
-        if self.y_layout not in (None, shapes):
-            raise ValueError(f"y must keep its shape, but went from {self.y_layout} to {shapes}")
-        self.y_layout = shapes
-        lengths = self.course.lengths
-        if lengths is not None and any(shape[:1] != lengths.shape for shape in shapes):
-            raise ValueError(
-                f"with lengths, each y needs the {len(lengths)} rows on axis 0, "
-                f"but the shapes are {shapes}"
-            )
 
 
 def _count_steps(xs: list[Tensor], steps: int | None) -> int:

@@ -1,0 +1,66 @@
+"""A user's step as the loops call it: flat tensors in and out, and its results checked."""
+
+from collections.abc import Callable
+from typing import Any
+
+from minigrad.loops.nesting import Nesting, describe, flatten, unflatten
+from minigrad.loops.plain import Course
+from minigrad.tensors import Shape, Tensor
+
+Step = Callable[[Any, Any], tuple[Any, Any]]
+
+
+class Body:
+    """(*states, *xs) -> (*new states, *ys). After a call, `y_nesting` says how y was arranged."""
+
+    y_nesting: Nesting = None
+    y_shapes: list[Shape] | None = None
+
+    def __init__(
+        self, step: Step, states: list[Tensor], nesting: Nesting, x_nesting: Nesting, course: Course
+    ) -> None:
+        self.step, self.states, self.course = step, states, course
+        self.state_nesting, self.x_nesting = nesting, x_nesting
+
+    def __call__(self, *arguments: Tensor) -> list[Tensor]:
+        count = self.course.states
+        result = self.step(
+            unflatten(arguments[:count], self.state_nesting),
+            unflatten(arguments[count:], self.x_nesting),
+        )
+        if not isinstance(result, tuple) or len(result) != 2:
+            came = f"{len(result)} values" if isinstance(result, tuple) else type(result).__name__
+            raise TypeError(f"a step must return (state, y), not {came}; y may be None")
+        states, nesting = flatten(result[0])
+        ys, self.y_nesting = flatten(result[1])
+        self._check_states(states, nesting)
+        self._check_outputs(ys)
+        return states + ys
+
+    def _check_states(self, states: list[Tensor], nesting: Nesting) -> None:
+        if nesting != self.state_nesting and describe(nesting) != describe(self.state_nesting):
+            raise TypeError(
+                f"the step was given the state {describe(self.state_nesting)} and returned "
+                f"{describe(nesting)}; return the same arrangement"
+            )
+        for i, (old, new) in enumerate(zip(self.states, states)):
+            if old.shape != new.shape or old.dtype != new.dtype:
+                part = "the state" if len(states) == 1 else f"state[{i}]"
+                name = old.name or new.name
+                raise ValueError(
+                    f"{part}{f' ({name})' if name else ''} enters the step as {old.dtype} of shape "
+                    f"{old.shape} and leaves as {new.dtype} of shape {new.shape}; start it with "
+                    "the shape and dtype that the step returns"
+                )
+
+    def _check_outputs(self, ys: list[Tensor]) -> None:
+        shapes = [y.shape for y in ys]
+        if self.y_shapes not in (None, shapes):
+            raise ValueError(f"y must keep its shape, but went from {self.y_shapes} to {shapes}")
+        self.y_shapes = shapes
+        lengths = self.course.lengths
+        if lengths is not None and any(shape[:1] != lengths.shape for shape in shapes):
+            raise ValueError(
+                f"with lengths, each y needs the {len(lengths)} rows on axis 0, "
+                f"but the shapes are {shapes}"
+            )
