@@ -131,7 +131,7 @@ class _Check:
         return _Check(gradients, leaves, self.order + 1, self.rtol, self.atol)
 
     def _direction(self, size: int) -> Array:
-        return self.random.uniform(0.5, 1.5, size) * self.random.choice([-1, 1], size)
+        return np.copysign(self.random.uniform(0.5, 1.5, size), self.random.normal(size=size))
 
     def _nudges(self, x: Tensor, group: Array) -> Iterator[_Nudge]:
         """Central differences along one random direction, with each size of step in turn."""
@@ -232,7 +232,7 @@ def _arguments(f: Callable[..., Any], given: Sequence[Value], own: Sequence[Valu
     )
 
 
-def _leaves(f: Callable[..., Any], inputs: Sequence[Value]) -> Labelled:
+def _leaves(f: Any, inputs: Sequence[Value]) -> Labelled:
     """Each float tensor among the inputs and their parameters, once, with what to call it."""
     found: dict[Tensor, str] = {}
     for owner, x in [*((f"input {i}", x) for i, x in enumerate(inputs)), ("f", f)]:

@@ -12,13 +12,19 @@ from minigrad.tensors import Tensor, Value, read_only, to_array
 class CustomOp(Op):
     """An op whose forward may do anything, so that it can only be run, never looked into."""
 
+    def __call__(self, *inputs: Value, **settings: Any) -> Value:
+        for name, setting in settings.items():
+            if isinstance(setting, np.ndarray | list):  # it must not change before backward
+                settings[name] = setting.copy()
+        return super().__call__(*inputs, **settings)
+
 
 def defop(name: str, forward: Callable[..., Any], *rules: Rule | None) -> Op:
     """Make an op from a NumPy function and one `rule(g, y, *inputs)` for each input.
 
     A rule returns its input's gradient, given the result y and its gradient g. Write it with
     operators and minigrad's ops, and higher derivatives work too. None marks an input with no
-    gradient.
+    gradient. Keyword arguments of a call go to the forward and to each rule.
 
     >>> sinh = mg.defop("sinh", np.sinh, lambda g, y, x: g * mg.sqrt(1 + y * y))
     >>> x = mg.tensor(0.0, requires_grad=True)
@@ -39,6 +45,8 @@ def defop(name: str, forward: Callable[..., Any], *rules: Rule | None) -> Op:
             gradient = rule(*map(_protected, (g, y, *inputs)), **settings)
             if gradient is None:
                 raise TypeError(f"rule {i} of {name} returned None instead of a gradient")
+            if isinstance(gradient, Tensor) and not isinstance(y, Tensor):
+                gradient = gradient.value  # the rule closed over a tensor, in a walk on arrays
             if not isinstance(gradient, Tensor):
                 gradient = to_array(gradient)
             shape, own = gradient.shape, inputs[i].shape

@@ -8,7 +8,7 @@ import numpy as np
 
 from minigrad import ops
 from minigrad.modes import mode, switched
-from minigrad.tensors import Tensor, Value, as_tensor, to_array
+from minigrad.tensors import Tensor, Value, as_tensor, read_only, shape_of, to_array
 from minigrad.walk import walk
 
 Function = Callable[[Tensor], Tensor]
@@ -19,12 +19,12 @@ def backward(output: Tensor, gradient: Value = None) -> None:
     _require_graph(output)
     taken = set()
     for x, g in walk([(output, _seed(output, gradient))]).items():
-        if x.grad is not None:
-            g = x.grad + g
+        if x._grad is not None:
+            g = x._grad + g
         elif g.base is not None or id(g) in taken:  # every `.grad` is an array of its own
             g = g.copy()
         taken.add(id(g))
-        x.grad = np.asarray(g)
+        x._grad = np.asarray(g)
 
 
 def grad(
@@ -88,8 +88,8 @@ def jvp(f: Function, x: Value, v: Value, create_graph: bool = False) -> Value:
     The walk gives uᵀJ, which is linear in u. A second walk, from it back to u, gives Jv.
     """
     x, y = _traced(f, x)
-    if np.shape(v) != x.shape:
-        raise ValueError(f"v must have the shape of x, {x.shape}, not {np.shape(v)}")
+    if shape_of(v) != x.shape:
+        raise ValueError(f"v must have the shape of x, {x.shape}, not {shape_of(v)}")
     u = Tensor(np.zeros(y.shape, y.dtype), requires_grad=True)
     (pulled,) = pull_back(y, [x], u, create_graph=True)
     return pull_back(pulled, [u], v, create_graph)[0]
@@ -113,7 +113,7 @@ def pull_back(
     seed = _seed(output, gradient, create_graph)
     with switched("grad", create_graph or mode.grad):
         found = walk([(output, seed)], inputs, create_graph=create_graph)
-    gradients = (found.get(x, np.zeros(x.shape, x.dtype)) for x in inputs)
+    gradients = (found[x] if x in found else np.zeros(x.shape, x.dtype) for x in inputs)
     return [g if isinstance(g, Tensor) else Tensor(np.asarray(g)) for g in gradients]
 
 
@@ -126,15 +126,15 @@ def _seed(output: Tensor, gradient: Value, create_graph: bool = False) -> Value:
                 "reduce it with .sum() or .mean(), or pass gradient= of that shape"
             )
         return np.array(1, output.dtype, ndmin=output.ndim)
-    if np.shape(gradient) != output.shape:
+    if shape_of(gradient) != output.shape:
         raise ValueError(
-            f"gradient= must have the output's shape {output.shape}, not {np.shape(gradient)}"
+            f"gradient= must have the output's shape {output.shape}, not {shape_of(gradient)}"
         )
     if not isinstance(gradient, Tensor):
         return to_array(gradient, output.dtype)
     if create_graph:
         return ops.astype(gradient, output.dtype)
-    return to_array(gradient.value, output.dtype)
+    return read_only(gradient.value.astype(output.dtype, copy=False))
 
 
 def _require_graph(output: Tensor) -> None:

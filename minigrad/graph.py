@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -19,11 +20,22 @@ serials = itertools.count()
 class Node:
     """One use of an op. It points back at its inputs only, so a graph has no cycles.
 
-    `inputs` are tensors and Python numbers, and `values` what they held at the time.
-    `result` is an array, or a tuple of arrays. Later nodes have larger `serial`s.
+    `inputs` are tensors and Python numbers, `values` what they held at the time, and `wanted` the
+    positions of those that required a gradient then. `result` is an array, or a tuple of arrays.
+    Later nodes have larger `serial`s.
     """
 
-    __slots__ = ("inputs", "notes", "op", "result", "serial", "settings", "step", "values")
+    __slots__ = (
+        "inputs",
+        "notes",
+        "op",
+        "result",
+        "serial",
+        "settings",
+        "step",
+        "values",
+        "wanted",
+    )
 
     def __init__(
         self,
@@ -32,12 +44,16 @@ class Node:
         values: Sequence[Value],
         settings: dict[str, Any],
         result: Value,
+        wanted: Sequence[int] | None = None,
     ) -> None:
         self.op = op
         self.inputs = inputs
         self.values = values
         self.settings = settings
         self.result = result
+        if wanted is None:
+            wanted = [i for i, x in enumerate(inputs) if isinstance(x, Tensor) and x.tracked]
+        self.wanted = wanted
         self.serial = next(serials)
         self.step = mode.step
         self.notes: dict[int, Notes] | None = None
@@ -71,18 +87,23 @@ class Op:
         *rules: Rule | None,
         joint: Rule | None = None,
         hint: str = "",
+        moves: bool = False,
     ) -> None:
         self.name = name
         self.forward = forward
         self.rules = rules
         self.joint = joint
         self.hint = hint  # what to tell someone whose inputs do not fit
+        self.moves = moves  # it only moves values, so a NaN may pass: padding is often NaN
+        self.most_inputs = getattr(forward, "nin", math.inf)  # a ufunc would write into one more
         self.differentiable = joint is not None or any(rules)
 
     def __repr__(self) -> str:
         return f"<op {self.name}>"
 
     def __call__(self, *inputs: Value, **settings: Any) -> Value:
+        if len(inputs) > self.most_inputs:
+            raise TypeError(f"{self.name} takes {self.most_inputs} inputs, not {len(inputs)}")
         for x in inputs:
             if isinstance(x, Tensor):
                 break
@@ -91,11 +112,13 @@ class Op:
         if mode.recording is not None:
             return mode.recording.record(self, inputs, settings)
 
-        values, tracked = [], False
+        values: list[Value] = []
+        wanted = []
         for x in inputs:
             if isinstance(x, Tensor):
+                if x.tracked:
+                    wanted.append(len(values))
                 values.append(x.value)
-                tracked = tracked or x.requires_grad
             elif type(x) in NUMBERS:
                 values.append(x)
             else:
@@ -105,22 +128,23 @@ class Op:
             result = self.forward(*values, **settings)
         except ValueError as error:
             shapes = ", ".join(str(np.shape(value)) for value in values)
-            raise ValueError(
-                f"{self.name} cannot take inputs of shape {shapes}: {self.hint or error}"
-            ) from error
+            asked = "".join(f" with {name}={value}" for name, value in settings.items())
+            reason = f"{asked}: {self.hint}" if self.hint else f": {error}"
+            raise ValueError(f"{self.name} cannot take inputs of shape {shapes}{reason}") from error
         if mode.anomaly:
-            check_finite(self.name, mode.step, values, result)
+            check_finite(self.name, mode.step, values, result, self.moves or type(result) is tuple)
 
-        tracked = tracked and self.differentiable and mode.grad
-        if type(result) is tuple:
-            # Kept even with no gradient to carry: figures find a loop by its unstacked input.
-            if mode.grad:
-                return Node(self, inputs, values, settings, result).outputs(tracked)
-            return tuple(map(Tensor, result))
+        tracked = self.differentiable if wanted else False
         if type(result) is not np.ndarray:
-            result = np.asarray(result)
-        if tracked and result.dtype.kind == "f":
-            return Tensor(result, True, Node(self, inputs, values, settings, result))
+            if type(result) is not tuple:
+                result = np.asarray(result)
+            elif mode.grad:  # even with no gradient: figures find a loop by its unstacked input
+                return Node(self, inputs, values, settings, result, wanted).outputs(tracked)
+            else:
+                return tuple(map(Tensor, result))
+        tracked = tracked and result.dtype.kind == "f"
+        if (tracked or mode.named is not None) and mode.grad:  # timelines follow all of a step
+            return Tensor(result, tracked, Node(self, inputs, values, settings, result, wanted))
         return Tensor(result)
 
 
@@ -142,7 +166,9 @@ def history(outputs: Iterable[Tensor], since: int = 0) -> list[Node]:
     return sorted(found, key=lambda node: node.serial)
 
 
-def check_finite(what: str, step: int | None, given: Sequence[Value], made: Value) -> None:
+def check_finite(
+    what: str, step: int | None, given: Sequence[Value], made: Value, moves: bool = False
+) -> None:
     """Raise if `made` holds a NaN, or an infinity that did not come from `given`."""
 
     def holds(test: np.ufunc, values: Sequence[Value]) -> bool:
@@ -152,7 +178,9 @@ def check_finite(what: str, step: int | None, given: Sequence[Value], made: Valu
     results = made if isinstance(made, tuple | list) else [made]
     place = "" if step is None else f" at step {step + 1} (xs[{step}])"
     if holds(np.isnan, results):
-        verb = "was given" if holds(np.isnan, given) else "produced"
-        raise FloatingPointError(f"{what} {verb} NaN{place}")
+        if not holds(np.isnan, given):
+            raise FloatingPointError(f"{what} produced NaN{place}")
+        if not moves:
+            raise FloatingPointError(f"{what} was given NaN{place}")
     if holds(np.isinf, results) and not holds(np.isinf, given):
         raise FloatingPointError(f"{what} produced an infinity{place}")

@@ -6,6 +6,7 @@ import numpy as np
 
 from minigrad import ops
 from minigrad.graph import Op
+from minigrad.modes import mode
 from minigrad.tensors import Value, as_tensor, shape_of
 
 Reduction = Literal["mean", "sum", "none"]
@@ -14,7 +15,7 @@ Reduction = Literal["mean", "sum", "none"]
 def mse_loss(prediction: Value, target: Value, reduction: Reduction = "mean") -> Value:
     """(prediction − target)². The two must have the same shape."""
     _check_same_shape("mse_loss", prediction, target)
-    return _reduce(ops.subtract(prediction, target) ** 2, reduction)
+    return _reduce((ops.as_float(as_tensor(prediction)) - target) ** 2, reduction)
 
 
 def binary_cross_entropy_with_logits(
@@ -22,9 +23,11 @@ def binary_cross_entropy_with_logits(
 ) -> Value:
     """−t log σ(x) − (1 − t) log σ(−x), for targets t from 0 to 1 in the shape of the logits x."""
     _check_same_shape("binary_cross_entropy_with_logits", logits, target)
-    x, t = as_tensor(logits), as_tensor(target)
-    if x.dtype.kind == "f":
-        t = t.astype(x.dtype)
+    x = ops.as_float(as_tensor(logits))
+    t = as_tensor(target).astype(x.dtype)
+    data = mode.recording is None and not t.requires_grad  # reading a value would stop a compile
+    if data and (strays := t.value[(t.value < 0) | (t.value > 1)]).size:
+        raise ValueError(f"targets are from 0 to 1, not {strays[0]}; for ±1, pass (t + 1) / 2")
     return _reduce(t * ops.softplus(-x) + (1 - t) * ops.softplus(x), reduction)
 
 
@@ -49,13 +52,13 @@ def cross_entropy(
     >>> round(mg.cross_entropy(mg.tensor([[0.0, 0.0]]), [1]).item(), 4)
     0.6931
     """
-    logits, labels = as_tensor(logits), as_tensor(targets).numpy()
+    logits, labels = ops.as_float(as_tensor(logits)), as_tensor(targets).numpy()
     if logits.ndim == 0 or labels.shape != logits.shape[:-1]:
         raise ValueError(
             f"logits of shape {logits.shape}, with classes on the last axis, need targets of "
             f"shape {logits.shape[:-1]}, not {labels.shape}"
         )
-    if labels.dtype.kind not in "iu":
+    if labels.size and labels.dtype.kind not in "iu":
         raise TypeError(f"targets must be class numbers, not {labels.dtype}; use .astype(int)")
     classes = np.arange(logits.shape[-1])
     counted = labels != ignore_index
@@ -64,7 +67,7 @@ def cross_entropy(
             f"target {strays[0]} is not a class: expected 0 to {len(classes) - 1}, "
             f"or ignore_index={ignore_index}"
         )
-    if counted.all():
+    if counted.size and counted.all():
         return _reduce(surprise(logits, labels, classes), reduction)
     # Ignored rows are cleared first, because padding may hold NaN.
     losses = surprise(ops.where(counted[..., None], logits, 0), labels, classes)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 if TYPE_CHECKING:
     from minigrad.loops.recording import Recording
@@ -16,6 +18,7 @@ class Mode(threading.local):
     eager = False  # scan runs the plain loop
     anomaly = False  # ops raise at the first NaN or infinity
     step: int | None = None  # the step that the plain loop is at
+    named: list[tuple[str, Any]] | None = None  # what that step has named so far
     recording: Recording | None = None  # where ops are written down instead of being run
 
 
@@ -33,21 +36,27 @@ def switched(name: str, value: Any) -> Iterator[None]:
         setattr(mode, name, before)
 
 
-def no_grad() -> AbstractContextManager[None]:
-    """Compute without building a graph.
+@contextmanager
+def no_grad() -> Iterator[None]:
+    """Compute without building a graph. `@mg.no_grad()` does so for a whole function.
 
     >>> with mg.no_grad():
     ...     (mg.tensor(2.0, requires_grad=True) * 3).requires_grad
     False
     """
-    return switched("grad", False)
+    with switched("grad", False):
+        yield
 
 
-def eager() -> AbstractContextManager[None]:
+@contextmanager
+def eager() -> Iterator[None]:
     """Run every `scan` as the plain Python loop, where a debugger or `print` sees each step."""
-    return switched("eager", True)
+    with switched("eager", True):
+        yield
 
 
-def detect_anomaly() -> AbstractContextManager[None]:
+@contextmanager
+def detect_anomaly() -> Iterator[None]:
     """Raise `FloatingPointError` at the op and step where a NaN or an infinity first arises."""
-    return switched("anomaly", True)
+    with switched("anomaly", True), np.errstate(all="ignore"):
+        yield

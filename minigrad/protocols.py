@@ -1,19 +1,22 @@
 """NumPy's functions, called on tensors. Those with a rule record; none cuts a gradient silently."""
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from minigrad import ops
+from minigrad.graph import Op
 from minigrad.modes import mode
 from minigrad.tensors import Array, Tensor, Value
 
 _SAME_NAME = """
     add subtract multiply divide negative power matmul exp log log1p sqrt abs sin cos tanh sign
-    maximum minimum clip where less less_equal equal not_equal invert sum mean var max min cumsum
-    stack split reshape transpose swapaxes expand_dims squeeze broadcast_to flip take_along_axis
-    astype
+    maximum minimum clip where less less_equal equal not_equal invert sum mean var std max min
+    cumsum stack split reshape transpose swapaxes expand_dims squeeze broadcast_to flip
+    take_along_axis
 """
 
 RECORDED: dict[Any, Callable[..., Value]] = {
@@ -21,24 +24,38 @@ RECORDED: dict[Any, Callable[..., Value]] = {
     np.concatenate: ops.concat,
     np.amax: ops.max,
     np.amin: ops.min,
+    np.astype: ops.astype,
     np.greater: lambda a, b: ops.less(b, a),
     np.greater_equal: lambda a, b: ops.less_equal(b, a),
     np.bitwise_and: ops.both,
     np.bitwise_or: ops.either,
     np.square: lambda x: x**2,
+    np.ravel: lambda x: x.ravel(),
     np.shape: lambda x: x.shape,
     np.ndim: lambda x: x.ndim,
     np.size: lambda x, axis=None: x.size if axis is None else x.shape[axis],
     np.zeros_like: lambda x, dtype=None: np.zeros(x.shape, dtype or x.dtype),
     np.ones_like: lambda x, dtype=None: np.ones(x.shape, dtype or x.dtype),
 }
-_OPTIONS = {"axis", "axes", "keepdims", "ddof", "shape"}
+
+# After the array and the axis, NumPy's order of arguments is not ours.
+_AFTER_AXIS = {
+    **dict.fromkeys([np.sum, np.mean], ("dtype", "out", "keepdims")),
+    **dict.fromkeys([np.var, np.std], ("dtype", "out", "ddof", "keepdims")),
+    **dict.fromkeys([np.max, np.min, np.amax, np.amin], ("out", "keepdims")),
+}
+_OUR_SPELLING = {"a_min": "min", "a_max": "max", "indices_or_sections": "sections"}
 
 
 def call(function: Any, args: tuple[Value, ...], options: dict[str, Any]) -> Value:
     """Record `function` if it has a rule. Otherwise run it on arrays, if no gradient is lost."""
-    if function in RECORDED and options.keys() <= _OPTIONS:
-        return RECORDED[function](*args, **options)
+    names = _AFTER_AXIS.get(function, ())
+    if 2 < len(args) <= 2 + len(names):
+        args, options = args[:2], options | dict(zip(names, args[2:]))
+    options = {k: v for k, v in options.items() if v is not None or k not in ("dtype", "out")}
+    ours = {_OUR_SPELLING.get(name, name): value for name, value in options.items()}
+    if function in RECORDED and _takes(RECORDED[function], len(args), *ours):
+        return RECORDED[function](*args, **ours)
 
     def unwrap(x: Value) -> Value:
         if isinstance(x, Tensor):
@@ -46,6 +63,17 @@ def call(function: Any, args: tuple[Value, ...], options: dict[str, Any]) -> Val
         return type(x)(map(unwrap, x)) if type(x) in (list, tuple) else x
 
     return function(*unwrap(args), **{name: unwrap(x) for name, x in options.items()})
+
+
+@functools.cache
+def _takes(function: Callable[..., Value], count: int, *names: str) -> bool:
+    if isinstance(function, Op):
+        return not names
+    try:
+        inspect.signature(function).bind(*range(count), **dict.fromkeys(names))
+    except TypeError:
+        return False
+    return True
 
 
 def leave_graph(x: Tensor, action: str) -> Array:

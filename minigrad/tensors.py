@@ -53,22 +53,27 @@ def _reflected(name: str) -> Callable[[Tensor, Value], Value]:
     return lambda self, other: getattr(mg.ops, name)(other, self)
 
 
+def _ungraded(name: str) -> Callable[..., Tensor]:
+    """An array's method whose results, positions or booleans, have no gradient to lose."""
+    return lambda self, *args, **options: as_tensor(getattr(self.value, name)(*args, **options))
+
+
 class Tensor:
     """An array in a graph. Make one with `mg.tensor`.
 
     A tensor is output number `index` of its `node`, or a leaf if it has no node.
     """
 
-    __slots__ = ("__weakref__", "grad", "index", "leaf_notes", "node", "requires_grad", "value")
+    __slots__ = ("__weakref__", "_grad", "index", "leaf_notes", "node", "tracked", "value")
 
     def __init__(
         self, value: Array, requires_grad: bool = False, node: Node | None = None, index: int = 0
     ) -> None:
         self.value = value
-        self.requires_grad = requires_grad
+        self.tracked = requires_grad  # `requires_grad`, without the checks on setting it
         self.node = node
         self.index = index
-        self.grad: Array | None = None
+        self._grad: Array | None = None
         self.leaf_notes: Notes | None = None
 
     # What it holds
@@ -109,13 +114,52 @@ class Tensor:
         if mode.recording is not None:
             mode.recording.abandon("it assigns to a parameter")
         if self.node is not None:
-            raise ValueError(f"only a leaf can be assigned to; this is a {self.node.op.name}")
-        value = to_array(data.value if isinstance(data, Tensor) else data, self.dtype)
-        if value.shape != self.shape:
-            raise ValueError(f"{self.describe()} cannot be assigned shape {value.shape}")
-        self.value = value
+            raise ValueError(
+                f"only a leaf can be assigned to, and this is a result of {self.node.op.name}; "
+                "assign to the parameter behind it"
+            )
+        self.value = self._fitted(data, "values")
+
+    def _fitted(self, data: Value, what: str) -> Array:
+        array = to_array(data.value if isinstance(data, Tensor) else data, self.dtype)
+        if array.shape != self.shape:
+            raise ValueError(
+                f"{self.describe()} cannot be given {what} of shape {array.shape}; reshape to fit"
+            )
+        return array
 
     # Its place in the graph
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether gradients reach this tensor. Set it on a leaf, before the forward pass."""
+        return self.tracked
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        if wanted not in (True, False):
+            raise TypeError(f"requires_grad is True or False, not {wanted!r}; is dtype= missing?")
+        if wanted and self.dtype.kind != "f":
+            raise TypeError(
+                f"only floats have gradients, and this tensor is {self.dtype}; "
+                "write 1.0 for 1, or pass dtype=float"
+            )
+        if self.node is not None and wanted != self.tracked:
+            if self.tracked:
+                raise ValueError("only a leaf can stop requiring a gradient; use .detach()")
+            self.node, self.index = None, 0  # no gradient goes further back, so it is a leaf
+        self.tracked = bool(wanted)
+
+    @property
+    def grad(self) -> Array | None:
+        """What `backward` has added up here, in this tensor's shape and dtype. None clears it."""
+        return self._grad
+
+    @grad.setter
+    def grad(self, gradient: Value) -> None:
+        if gradient is not None and gradient is not self._grad:
+            gradient = self._fitted(gradient, "a gradient")
+        self._grad = gradient
 
     @property
     def key(self) -> Hashable:
@@ -133,11 +177,14 @@ class Tensor:
 
     @property
     def name(self) -> str | None:
-        return self.notes.name
+        notes = self.leaf_notes if self.node is None else (self.node.notes or {}).get(self.index)
+        return notes.name if notes else None
 
     def named(self, name: str) -> Tensor:
         """Name this value for figures, timelines and errors, and return it."""
         self.notes.name = name
+        if mode.named is not None:
+            mode.named.append((name, self))
         return self
 
     def detach(self) -> Value:
@@ -204,8 +251,21 @@ class Tensor:
     def min(self, axis: Axes = None, keepdims: bool = False) -> Value:
         return mg.min(self, axis, keepdims)
 
-    def argmax(self, axis: int | None = None) -> Value:
-        return Tensor(np.asarray(self.value.argmax(axis)))
+    def std(self, axis: Axes = None, keepdims: bool = False, ddof: float = 0) -> Value:
+        return mg.ops.std(self, axis, keepdims, ddof)
+
+    def cumsum(self, axis: int | None = None) -> Value:
+        return mg.cumsum(self, axis)
+
+    def clip(self, min: Value = None, max: Value = None) -> Value:
+        return mg.clip(self, min, max)
+
+    def ravel(self) -> Value:
+        return mg.reshape(self, -1)
+
+    flatten = ravel
+    argmax, argmin = _ungraded("argmax"), _ungraded("argmin")
+    any, all = _ungraded("any"), _ungraded("all")
 
     # Operators
 
@@ -249,7 +309,7 @@ class Tensor:
             )
         return NotImplemented
 
-    __iadd__ = __isub__ = __imul__ = __itruediv__ = _in_place
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ipow__ = __imatmul__ = _in_place
 
     def __setitem__(self, key: Any, value: Value) -> NoReturn:
         raise TypeError(
@@ -275,6 +335,16 @@ class Tensor:
 
     def __int__(self) -> int:
         return int(self.item())
+
+    def __index__(self) -> int:
+        return self.value.__index__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle is a new leaf with the same values, name and `.grad`, and no hooks."""
+        if self.tracked and self.node is not None:
+            raise TypeError(f"{self.describe()} is part of a graph; .detach() it to copy or pickle")
+        kept = {"_grad": self._grad, "leaf_notes": Notes(self.name)}
+        return Tensor, (self.value, self.tracked), (None, kept)
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else repr(self)
@@ -320,12 +390,8 @@ def tensor(
     >>> x.grad
     array([2., 4.])
     """
-    leaf = Tensor(to_array(data, dtype), requires_grad)
-    if requires_grad and leaf.dtype.kind != "f":
-        raise TypeError(
-            f"only floats have gradients, and this tensor is {leaf.dtype}; "
-            "write 1.0 for 1, or pass dtype=float"
-        )
+    leaf = Tensor(to_array(data, dtype))
+    leaf.requires_grad = requires_grad
     return leaf if name is None else leaf.named(name)
 
 

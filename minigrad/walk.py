@@ -14,7 +14,7 @@ import numpy as np
 from minigrad import ops
 from minigrad.graph import Node, check_finite, history
 from minigrad.modes import mode
-from minigrad.tensors import Notes, Tensor, Value
+from minigrad.tensors import Notes, Tensor, Value, as_tensor
 
 
 def walk(
@@ -35,6 +35,7 @@ def walk(
     at_leaves: dict[Tensor, Value] = {}
     at_nodes: dict[Node, dict[int, Value]] = {}
     newest_first: list[tuple[int, Node]] = []
+    indexed: set[Hashable] = set()
 
     def send(x: Tensor, g: Value) -> None:
         node = x.node
@@ -56,24 +57,35 @@ def walk(
         if node.notes or kept:
             for index in arrived:
                 if node.notes and (notes := node.notes.get(index)):
-                    arrived[index] = _hooked(notes, arrived[index])
+                    arrived[index] = _hooked(notes, arrived[index], create_graph)
                     if targets is None and notes.keeper and (keeper := notes.keeper()) is not None:
                         found[keeper] = arrived[index]
                 if (node, index) in kept:
                     found[node, index] = arrived[index]
 
         wanted = []
-        for i, x in enumerate(node.inputs):
-            if isinstance(x, Tensor) and x.requires_grad and (leads_on is None or leads_on(x)):
+        for i in node.wanted:
+            x = node.inputs[i]
+            if x.tracked and (leads_on is None or leads_on(x)):
                 if x.value is not node.values[i] and not as_recorded:
                     raise _updated(x)
                 wanted.append(i)
-        if wanted:
-            for i, g in apply_rules(node, arrived, wanted, create_graph):
-                send(node.inputs[i], g)
+        if not wanted:
+            continue
+
+        if node.op is ops.indexing and x.ndim and not create_graph and mode.recording is None:
+            # The first x[t] to get here leaves x a gradient that nothing else holds. The rest add
+            # into it, because a whole array of zeros for each would make a loop over t quadratic.
+            if x.key in indexed:
+                total = at_leaves[x] if x.node is None else at_nodes[x.node][x.index]
+                ops.add_at(total, arrived[0], *node.values[1:], **node.settings)
+                continue
+            indexed.add(x.key)
+        for i, g in apply_rules(node, arrived, wanted, create_graph):
+            send(node.inputs[i], g)
 
     for leaf, g in at_leaves.items():
-        found[leaf] = _hooked(leaf.leaf_notes, g) if leaf.leaf_notes else g
+        found[leaf] = _hooked(leaf.leaf_notes, g, create_graph) if leaf.leaf_notes else g
     if targets is None:
         return {x: g for x, g in found.items() if isinstance(x, Tensor)}
     return {x: found[x.key] for x in targets if x.key in found}
@@ -136,9 +148,9 @@ def _leading_to(targets: Sequence[Tensor], outputs: Iterable[Tensor]) -> Callabl
     return leads_on
 
 
-def _hooked(notes: Notes, g: Value) -> Value:
-    for hook in notes.hooks:
-        changed = hook(g if isinstance(g, Tensor) else np.array(g))
+def _hooked(notes: Notes, g: Value, create_graph: bool) -> Value:
+    for hook in list(notes.hooks):  # a hook may remove itself
+        changed = hook(as_tensor(g) if create_graph else np.array(g))
         if changed is None:
             continue
         if np.shape(changed) != g.shape:
@@ -146,7 +158,8 @@ def _hooked(notes: Notes, g: Value) -> Value:
                 f"a hook was given a gradient of shape {g.shape} and returned shape "
                 f"{np.shape(changed)}; return the same shape, or None to leave it alone"
             )
-        g = ops.astype(changed, g.dtype) if isinstance(g, Tensor) else np.array(changed, g.dtype)
+        changed = as_tensor(changed)
+        g = (changed if create_graph else changed.value).astype(g.dtype)
     return g
 
 

@@ -4,7 +4,6 @@ Index arrays are inputs of the node. The rest of the key is a setting, in a form
 a slice is `(start, stop, step)`, and `ARRAY` marks the place of the next index array.
 """
 
-import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +12,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from minigrad.graph import Op
+from minigrad.ops.shapes import reshape
 from minigrad.tensors import Array, Shape, Tensor, Value, shape_of
 
 Key = tuple[Any, ...]
@@ -24,22 +24,32 @@ def numpy_key(key: Key, arrays: Sequence[Value] = ()) -> Key:
     return tuple(slice(*k) if type(k) is tuple else next(rest) if k is ARRAY else k for k in key)
 
 
+def add_at(total: Array, values: Array, *arrays: Array, key: Key) -> Array:
+    """`total[key] += values`, in place. An element that is picked twice gets both values."""
+    picked = numpy_key(key, arrays)
+    if all(array.dtype == bool for array in arrays):  # nothing can be picked twice
+        total[picked] += values
+    elif values.size < 1024 or not total.flags.c_contiguous:
+        np.add.at(total, picked, values)
+    else:  # `add.at` is only fast on flat arrays
+        places = np.zeros(values.shape, np.intp)
+        for along, stride in zip(np.indices(total.shape, sparse=True), total.strides):
+            places += np.broadcast_to(along * (stride // total.itemsize), total.shape)[picked]
+        np.add.at(total.reshape(-1), places.reshape(-1), values.reshape(-1))
+    return total
+
+
 def _scatter(values: Array, *arrays: Array, key: Key, shape: Shape) -> Array:
-    out = np.zeros(shape, values.dtype)
-    if arrays:  # an element may be picked twice; `add.at` is only fast on flat arrays
-        places = np.arange(math.prod(shape)).reshape(shape)[numpy_key(key, arrays)]
-        np.add.at(out.reshape(-1), places.reshape(-1), values.reshape(-1))
-    else:
-        out[numpy_key(key)] = values
-    return out
+    return add_at(np.zeros(shape, values.dtype), values, *arrays, key=key)
 
 
 indexing: Op = Op(
     "index",
     lambda x, *arrays, key: np.asarray(x)[numpy_key(key, arrays)],
     lambda g, y, x, *arrays, key: scattering(g, *arrays, key=key, shape=x.shape),
+    moves=True,
 )
-scattering = Op(
+scattering: Op = Op(
     "scatter", _scatter, lambda g, y, values, *arrays, key, shape: indexing(g, *arrays, key=key)
 )
 
@@ -54,6 +64,8 @@ def getitem(x: Value, key: Any) -> Value:
             items.append(tuple(None if n is None else operator.index(n) for n in bounds))
         elif k is None or k is Ellipsis or type(k) is int:
             items.append(k)
+        elif isinstance(k, np.integer):
+            items.append(int(k))
         else:
             items.append(ARRAY)
             arrays.append(_index_array(k))
@@ -76,7 +88,7 @@ def take_along_axis(x: Value, indices: Value, axis: int | None = -1) -> Value:
             [3]])
     """
     if axis is None:
-        x, axis = x.reshape(-1), 0
+        x, axis = reshape(x, -1), 0
     shape = shape_of(x)
     if len(shape_of(indices)) != len(shape):
         raise ValueError(

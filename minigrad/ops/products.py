@@ -13,6 +13,8 @@ def _product(a: Value, b: Value) -> Value:
     a, b = np.asarray(a), np.asarray(b)
     if a.ndim > 2 and b.ndim == 2:  # one large product is faster than a stack of small ones
         return _product(_rows(a), b).reshape(*a.shape[:-1], b.shape[1])
+    if a.ndim <= 2 and b.ndim <= 2 and a.size > 1 and b.size > 1:
+        return a.dot(b)  # the same, with half the overhead; but it takes one element as a number
     return a @ b
 
 

@@ -4,16 +4,19 @@ import builtins
 import math
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 
-from minigrad.graph import Op
-from minigrad.ops.elementwise import abs, astype, exp, log, where
+from minigrad.graph import Op, Rule
+from minigrad.ops.elementwise import abs, as_float, astype, exp, log, sqrt, where
 from minigrad.ops.shapes import axes_of, broadcasting, flipping, reshape, reshaping
 from minigrad.tensors import Axes, Shape, Value, shape_of
+
+_add_up: Rule = np.add.reduce
 
 
 def _kept(y: Value, x: Value, axis: Shape) -> Value:
     """A reduced value with its lost axes back, at size 1, so that it broadcasts against x."""
-    return reshaping(y, shape=tuple(1 if i in axis else n for i, n in enumerate(x.shape)))
+    return reshaping(y, shape=tuple([1 if i in axis else n for i, n in enumerate(x.shape)]))
 
 
 def _spread(g: Value, x: Value, axis: Shape) -> Value:
@@ -21,7 +24,7 @@ def _spread(g: Value, x: Value, axis: Shape) -> Value:
 
 
 def _count(x: Value, axis: Shape) -> int:
-    return math.prod(shape_of(x)[i] for i in axis)
+    return math.prod(map(shape_of(x).__getitem__, axis))
 
 
 def _among_ties(g: Value, y: Value, x: Value, axis: Shape, keepdims: bool) -> Value:
@@ -30,11 +33,25 @@ def _among_ties(g: Value, y: Value, x: Value, axis: Shape, keepdims: bool) -> Va
     return chosen * (_kept(g, x, axis) / summing(chosen, axis=axis, keepdims=True))
 
 
-summing = Op("sum", np.add.reduce, lambda g, y, x, axis, keepdims: _spread(g, x, axis))
+def _sum(x: Value, axis: Shape, keepdims: bool) -> Value:
+    x = np.asarray(x)
+    if x.dtype.char == "e":  # counting in float16 gets stuck at 2048
+        return _sum(x.astype(np.float32), axis, keepdims).astype(np.float16)
+    return _add_up(x, axis, keepdims=keepdims)
+
+
+def _mean(x: Value, axis: Shape, keepdims: bool) -> Value:
+    x = np.asarray(x)
+    if x.dtype.char in "fd":  # np.mean's other cases cost more than a small sum does
+        return _sum(x, axis, keepdims) / _count(x, axis)
+    return x.mean(axis, keepdims=keepdims)
+
+
+summing = Op("sum", _sum, lambda g, y, x, axis, keepdims: _spread(g, x, axis))
 averaging = Op(
     "mean",
-    np.mean,
-    lambda g, y, x, axis, keepdims: _spread(g / builtins.max(_count(x, axis), 1), x, axis),
+    _mean,
+    lambda g, y, x, axis, keepdims: _spread(g * (1 / builtins.max(_count(x, axis), 1)), x, axis),
 )
 largest = Op("max", np.maximum.reduce, _among_ties)
 smallest = Op("min", np.minimum.reduce, _among_ties)
@@ -57,8 +74,13 @@ def mean(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
 
 def var(x: Value, axis: Axes = None, keepdims: bool = False, ddof: float = 0) -> Value:
     """The mean squared distance from the mean. As in NumPy, it divides by n − ddof."""
-    freedom = builtins.max(_count(x, axes_of(x, axis)) - ddof, 0)
+    freedom = builtins.max(_count(x, axes_of(x, axis)) - float(ddof), 0)
     return sum((x - mean(x, axis, keepdims=True)) ** 2, axis, keepdims) / freedom
+
+
+def std(x: Value, axis: Axes = None, keepdims: bool = False, ddof: float = 0) -> Value:
+    """The square root of `var`."""
+    return sqrt(var(x, axis, keepdims, ddof))
 
 
 def max(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
@@ -75,15 +97,16 @@ def cumsum(x: Value, axis: int | None = None) -> Value:
     """Running totals along an axis, or of the flattened x."""
     if axis is None:
         x, axis = reshape(x, -1), 0
-    return accumulating(x, axis=axes_of(x, axis)[0])
+    return accumulating(x, axis=normalize_axis_index(axis, len(shape_of(x))))
 
 
 def sum_to(g: Value, shape: Shape) -> Value:
     """Undo broadcasting: add up the copies that stretched `shape` into the shape of g."""
     extra = g.ndim - len(shape)
+    if g.shape[extra:] == shape:  # the usual case, a bias
+        return summing(g, axis=tuple(range(extra)), keepdims=False)
     stretched = [extra + i for i, n in enumerate(shape) if n != g.shape[extra + i]]
-    total = summing(g, axis=(*range(extra), *stretched), keepdims=False)
-    return reshaping(total, shape=shape) if stretched else total
+    return reshaping(summing(g, axis=(*range(extra), *stretched), keepdims=False), shape=shape)
 
 
 # The softmax family. Their forwards are written in ops too, so the compiler can look inside.
@@ -137,14 +160,14 @@ log_softmaxing = Op(
 
 def logsumexp(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
     """log Σ exp(x), without overflow."""
-    return logsumexping(x, axis=axes_of(x, axis), keepdims=keepdims)
+    return logsumexping(as_float(x), axis=axes_of(x, axis), keepdims=keepdims)
 
 
 def softmax(x: Value, axis: Axes = -1) -> Value:
     """exp(x) / Σ exp(x), without overflow."""
-    return softmaxing(x, axis=axes_of(x, axis))
+    return softmaxing(as_float(x), axis=axes_of(x, axis))
 
 
 def log_softmax(x: Value, axis: Axes = -1) -> Value:
     """x − log Σ exp(x), without overflow."""
-    return log_softmaxing(x, axis=axes_of(x, axis))
+    return log_softmaxing(as_float(x), axis=axes_of(x, axis))

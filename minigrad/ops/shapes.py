@@ -10,30 +10,32 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from minigrad.graph import Op
 from minigrad.tensors import Axes, Shape, Value, shape_of
 
-reshaping = Op(
+reshaping: Op = Op(
     "reshape",
     lambda x, shape: np.asarray(x).reshape(shape),
     lambda g, y, x, shape: reshaping(g, shape=x.shape),
     hint="the new shape must hold the same number of elements; -1 works out one axis",
+    moves=True,
 )
 transposing: Op = Op(
     "transpose",
     lambda x, axes: np.asarray(x).transpose(axes),
     lambda g, y, x, axes: transposing(g, axes=tuple(map(axes.index, range(len(axes))))),
+    moves=True,
 )
 broadcasting = Op(
-    "broadcast_to", lambda x, shape: np.broadcast_to(x, shape), lambda g, y, x, shape: g
+    "broadcast_to", lambda x, shape: np.broadcast_to(x, shape), lambda g, y, x, shape: g, moves=True
 )
-flipping: Op = Op("flip", np.flip, lambda g, y, x, axis: flipping(g, axis=axis))
+flipping: Op = Op("flip", np.flip, lambda g, y, x, axis: flipping(g, axis=axis), moves=True)
 
 
 def _cut(x: Value, cuts: Shape, axis: int) -> tuple[Value, ...]:
     x, before = np.asarray(x), (slice(None),) * axis
-    return tuple(x[*before, start:stop] for start, stop in zip((0, *cuts), (*cuts, None)))
+    return tuple([x[*before, start:stop] for start, stop in zip((0, *cuts), (*cuts, None))])
 
 
 def _seams(parts: Sequence[Value], axis: int) -> Shape:
-    return tuple(itertools.accumulate(part.shape[axis] for part in parts[:-1]))
+    return tuple(itertools.accumulate([part.shape[axis] for part in parts[:-1]]))
 
 
 def _or_zeros(gradients: Sequence[Value], outputs: Sequence[Value]) -> list[Value]:
@@ -45,15 +47,19 @@ joining: Op = Op(
     lambda *parts, axis: np.concatenate(parts, axis),
     joint=lambda g, y, *parts, axis: splitting(g, cuts=_seams(parts, axis), axis=axis),
     hint="they must agree on every axis but the one that is joined; check axis=",
+    moves=True,
 )
-splitting = Op("split", _cut, lambda gs, ys, x, cuts, axis: joining(*_or_zeros(gs, ys), axis=axis))
+splitting: Op = Op(
+    "split", _cut, lambda gs, ys, x, cuts, axis: joining(*_or_zeros(gs, ys), axis=axis)
+)
 stacking: Op = Op(
     "stack",
     lambda *parts, axis: np.stack(parts, axis),
     joint=lambda g, y, *parts, axis: unstacking(g, axis=axis),
     hint="they must all have one shape; pad them, or use mg.concat",
+    moves=True,
 )
-unstacking = Op(
+unstacking: Op = Op(
     "unstack",
     lambda x, axis: tuple(map(np.asarray, np.moveaxis(x, axis, 0))),
     lambda gs, ys, x, axis: stacking(*_or_zeros(gs, ys), axis=axis),
@@ -63,6 +69,8 @@ unstacking = Op(
 def axes_of(x: Value, axis: Axes) -> Shape:
     """`axis` as a tuple of axes of x, counted from 0. None is all of them."""
     ndim = len(shape_of(x))
+    if type(axis) is int:
+        return (normalize_axis_index(axis, ndim),)
     return tuple(range(ndim)) if axis is None else normalize_axis_tuple(axis, ndim)
 
 
