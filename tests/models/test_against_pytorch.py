@@ -1,0 +1,156 @@
+"""With the same weights, layers and optimizers give PyTorch's numbers."""
+
+import copy
+import itertools
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import minigrad as mg
+from minigrad import models
+
+torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
+
+KINDS = [
+    ("LSTM", {}),
+    ("LSTM", {"proj_size": 2}),
+    ("GRU", {}),
+    ("RNN", {}),
+    ("RNN", {"nonlinearity": "relu"}),
+]
+LENGTHS = [2, 5, 1]
+
+
+def close(ours, theirs):
+    ours = ours.numpy() if isinstance(ours, mg.Tensor) else ours
+    assert ours.shape == theirs.shape
+    assert_allclose(ours, theirs.detach().numpy(), rtol=1e-9, atol=1e-11)
+
+
+def parts(state):
+    return state if isinstance(state, tuple) else (state,)
+
+
+def run_packed(layer, x, state):
+    utils = torch.nn.utils.rnn
+    packed = utils.pack_padded_sequence(x, LENGTHS, layer.batch_first, enforce_sorted=False)
+    y, state = layer(packed, state)
+    return utils.pad_packed_sequence(y, layer.batch_first)[0], state
+
+
+def compare(kind, options, form):
+    torch.manual_seed(0)
+    theirs = getattr(torch.nn, kind)(4, 4, **options).double()
+    ours = getattr(models, kind)(4, 4, **options, dtype=np.float64)
+    ours.load_torch_state(theirs.state_dict())
+
+    batched = (3, 5, 4) if options["batch_first"] else (5, 3, 4)
+    x = torch.randn((5, 4) if form == "unbatched" else batched, dtype=torch.float64)
+    given = [x, *(torch.randn_like(part) for part in parts(theirs(x)[1]))]
+    their_inputs = [array.requires_grad_() for array in given]
+    our_inputs = [mg.tensor(array.detach().numpy(), requires_grad=True) for array in given]
+
+    def arguments(x, *state):
+        return x, state if len(state) > 1 else state[0]
+
+    if form == "ragged":
+        y, state = ours(*arguments(*our_inputs), lengths=LENGTHS)
+        their_y, their_state = run_packed(theirs, *arguments(*their_inputs))
+    else:
+        y, state = ours(*arguments(*our_inputs))
+        their_y, their_state = theirs(*arguments(*their_inputs))
+    loss = their_loss = 0
+    for mine, its in zip((y, *parts(state)), (their_y, *parts(their_state)), strict=True):
+        close(mine, its)
+        weights = torch.randn_like(its)
+        loss, their_loss = loss + (mine * weights.numpy()).sum(), their_loss + (its * weights).sum()
+    loss.backward()
+    their_loss.backward()
+
+    for mine, its in zip(our_inputs, their_inputs):
+        close(mine.grad, its.grad)
+    gradients = copy.deepcopy(ours)
+    gradients.load_state_dict({path: p.grad for path, p in ours.named_parameters()})
+    arrays = gradients.torch_state()
+    for key, parameter in theirs.named_parameters():
+        if not key.startswith("bias_hh"):
+            close(arrays[key], parameter.grad)
+        elif kind == "GRU":  # only b_nh is a parameter of its own here
+            close(arrays[key][8:], parameter.grad[8:])
+
+
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize(("kind", "extra"), KINDS)
+def test_outputs_states_and_gradients_over_the_grid_of_options(kind, extra, bias):
+    grid = [1, 2], [False, True], [False, True], ["batched", "unbatched", "ragged"]
+    for num_layers, bidirectional, batch_first, form in itertools.product(*grid):
+        layout = {"bidirectional": bidirectional, "batch_first": batch_first}
+        compare(kind, {"num_layers": num_layers, "bias": bias, **layout, **extra}, form)
+
+
+@pytest.mark.parametrize(("kind", "extra"), KINDS)
+def test_weights_go_back_to_pytorch(kind, extra):
+    ours = getattr(models, kind)(4, 4, **extra, dtype=np.float64)
+    theirs = getattr(torch.nn, kind)(4, 4, **extra).double()
+    theirs.load_state_dict({key: torch.from_numpy(a) for key, a in ours.torch_state().items()})
+    x = torch.randn(5, 3, 4, dtype=torch.float64)
+    close(ours(x.numpy())[0], theirs(x)[0])
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes"), [("Linear", (4, 3)), ("LayerNorm", (4,)), ("Embedding", (6, 4))]
+)
+def test_the_other_layers_take_pytorchs_state_dict(kind, sizes):
+    theirs = getattr(torch.nn, kind)(*sizes).double()
+    for parameter in theirs.parameters():
+        torch.nn.init.normal_(parameter)
+    ours = getattr(models, kind)(*sizes, dtype=np.float64)
+    ours.load_state_dict(theirs.state_dict())
+    x = torch.tensor([[5, 0, 5]]) if kind == "Embedding" else torch.randn(2, 3, 4).double()
+    close(ours(x.numpy()), theirs(x))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("SGD", {}),
+        ("SGD", {"momentum": 0.9, "dampening": 0.3, "weight_decay": 0.1}),
+        ("SGD", {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}),
+        ("Adam", {}),
+        ("Adam", {"betas": (0.5, 0.9), "eps": 0.1, "weight_decay": 0.1, "lr": 0.1}),
+        ("AdamW", {}),
+        ("AdamW", {"weight_decay": 0.5, "lr": 0.1}),
+        ("RMSprop", {}),
+        ("RMSprop", {"centered": True, "momentum": 0.5, "weight_decay": 0.1, "alpha": 0.9}),
+    ],
+)
+def test_optimizers(kind, options):
+    rng = np.random.default_rng(0)
+    starts = [rng.normal(size=shape) for shape in [(3, 2), ()]]
+    ours = [mg.tensor(start, requires_grad=True) for start in starts]
+    theirs = [torch.tensor(start, requires_grad=True) for start in starts]
+    optimizers = [getattr(mg.optim, kind)(ours, **options)]
+    optimizers.append(getattr(torch.optim, kind)(theirs, **options))
+    for step in range(8):
+        for mine, its in list(zip(ours, theirs))[: 1 + step % 2]:  # one often has no gradient
+            mine.grad = rng.normal(size=mine.shape)
+            its.grad = torch.tensor(mine.grad)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    for mine, its in zip(ours, theirs):
+        close(mine, its)
+
+
+def test_clipping():
+    ours, theirs = mg.tensor(np.zeros(9), True), torch.zeros(9, dtype=torch.float64)
+    theirs.grad = torch.arange(-4.0, 5.0).double()
+    ours.grad = theirs.grad.numpy().copy()
+    mg.optim.clip_grad_value([ours], 3)
+    torch.nn.utils.clip_grad_value_([theirs], 3)
+    close(ours.grad, theirs.grad)
+    norm = torch.nn.utils.clip_grad_norm_([theirs], 2).item()
+    assert mg.optim.clip_grad_norm([ours], 2) == pytest.approx(norm)
+    assert_allclose(ours.grad, theirs.grad.numpy(), rtol=1e-6)  # PyTorch adds 1e-6 to the norm

@@ -1,0 +1,62 @@
+import numpy as np
+import pytest
+
+import minigrad as mg
+from minigrad.models import Dropout, Embedding, Linear, Module
+
+
+class Net(Module):
+    def __init__(self, tied=False):
+        self.embedding = Embedding(5, 3)
+        self.head = Linear(3, 5)
+        self.extras = {"noise": [Dropout()], "frozen": mg.tensor([1.0])}
+        self.head.owner = self
+        if tied:
+            self.head.weight = self.embedding.weight
+
+
+def test_parameters_are_found_once_and_named():
+    net = Net(tied=True)
+    assert [path for path, _ in net.named_parameters()] == ["embedding.weight", "head.bias"]
+    assert list(net.state_dict())[1:] == ["head.weight", "head.bias", "extras.frozen"]
+    assert net.head.bias.name == "bias"
+
+
+def test_tied_weights_save_load_and_stay_tied(tmp_path):
+    first, second = Net(tied=True), Net(tied=True)
+    mg.save(tmp_path / "net", first.state_dict())
+    second.load_state_dict(mg.load(tmp_path / "net"))
+    assert second.head.weight is second.embedding.weight
+    assert second.head.weight.tolist() == first.embedding.weight.tolist()
+    with pytest.raises(ValueError, match="tied"):
+        second.load_state_dict(Net().state_dict())
+
+
+def test_a_load_that_fails_names_the_path_and_changes_nothing():
+    net = Net()
+    before = net.state_dict()
+    with pytest.raises(ValueError, match=r"head.bias has shape \(2,\).*\(5,\)"):
+        net.load_state_dict(Net().state_dict() | {"head.bias": np.ones(2)})
+    with pytest.raises(ValueError, match=r"missing embedding.weight.*unexpected other"):
+        net.load_state_dict({"other": np.ones(2)})
+    np.testing.assert_equal(net.state_dict(), before)
+
+
+def test_a_part_loads_from_under_its_prefix():
+    net, head = Net(), Linear(3, 5)
+    head.load_state_dict(net.state_dict(), prefix="head.")
+    np.testing.assert_equal(head.weight.numpy(), net.head.weight.numpy())
+
+
+def test_dropout_keeps_the_mean_and_eval_reaches_it():
+    mg.manual_seed(0)
+    y = Dropout(0.75)(np.ones(10_000, np.float32)).numpy()
+    assert set(y) == {0, 4} and y.dtype == np.float32 and y.mean() == pytest.approx(1, abs=0.05)
+    assert Dropout(1)([1.0]).item() == 0
+    assert Net().eval().extras["noise"][0]([1.0]).item() == 1
+
+
+@pytest.mark.parametrize("token", [-1, 5])
+def test_an_embedding_refuses_a_token_out_of_range(token):
+    with pytest.raises(IndexError, match=f"token {token}.*0 to 4"):
+        Embedding(5, 3)([0, token])
