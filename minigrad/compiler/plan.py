@@ -25,6 +25,7 @@ from minigrad.tensors import Array, Value
 
 _MOVES = {*VIEWS, ops.joining, ops.stacking, ops.where, ops.identity, ops.detach}
 _TESTS = {ops.less, ops.less_equal, ops.equal, ops.not_equal, ops.both, ops.either, ops.invert}
+_ON_BOOLEANS = {*_MOVES, *_TESTS, ops.cast, ops.multiply}
 _KNOWN = {*_MOVES, *ELEMENTWISE, *FOLDS, *WRITTEN_IN_OPS, ops.matmul, ops.accumulating}
 
 # Code is cached by the one-row step, which is the same for every batch size.
@@ -114,16 +115,14 @@ def _check(step: Program) -> np.dtype[Any]:
 
     Booleans and integers are held as floats, which is exact while they are only moved and compared.
     """
-    for op, inputs, outputs, settings in step.instructions:
+    for op, inputs, outputs, _ in step.instructions:
         dtype = step.specs[outputs[0]].dtype
         if op is ops.indexing and len(inputs) > 1:
             raise NoNativeForm("indexing with an array has no native form, unless it is table[x]")
         if op not in _KNOWN:
             raise NoNativeForm(f"{op.name} has no native form")
-        if dtype.kind != "f" and op not in _MOVES:
-            if dtype.kind != "b" or op not in {*_TESTS, ops.cast, ops.multiply}:
-                raise NoNativeForm(f"{op.name} has no native form for {dtype}")
-        del settings
+        if dtype.kind != "f" and op not in (_ON_BOOLEANS if dtype.kind == "b" else _MOVES):
+            raise NoNativeForm(f"{op.name} has no native form for {dtype}")
 
     specs = [step.specs[slot] for slot in {*slots_read(step), *step.inputs}]
     if any(0 in spec.shape for spec in specs):

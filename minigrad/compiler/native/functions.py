@@ -104,6 +104,14 @@ def fixed_power(x: Val, exponent: float) -> Val:
     return product if exponent >= 0 else 1 / product
 
 
+def maximum(a: Val, b: Val) -> Val:
+    return a.differs(a).choose(a, b.at_least(a))
+
+
+def minimum(a: Val, b: Val) -> Val:
+    return a.differs(a).choose(a, b.at_most(a))
+
+
 def _number(truth: Val, like: Val) -> Val:
     """Booleans are the floats 0 and 1."""
     return truth.choose(like.like(1), 0)
@@ -128,8 +136,9 @@ NATIVE: dict[Op, Callable[..., Val]] = {
     ops.abs: lambda x: x.intrinsic("fabs"),
     ops.sign: lambda x: (x > 0).choose(1, (x < 0).choose(-1, x)),
     ops.relu: lambda x: x.at_least(0),
-    ops.maximum: lambda a, b: a.differs(a).choose(a, b.at_least(a)),
-    ops.minimum: lambda a, b: a.differs(a).choose(a, b.at_most(a)),
+    ops.maximum: maximum,
+    ops.minimum: minimum,
+    ops.clipping: lambda x, low, high: minimum(maximum(x, low), high),
     ops.where: lambda condition, a, b: condition.differs(0).choose(a, b),
     ops.less: lambda a, b: _number(a < b, a),
     ops.less_equal: lambda a, b: _number(a <= b, a),

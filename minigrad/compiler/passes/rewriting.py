@@ -22,7 +22,7 @@ ELEMENTWISE = {
     *(ops.exp, ops.log, ops.log1p, ops.sqrt, ops.sin, ops.cos, ops.general_power, ops.fixed_power),
     *(ops.sigmoid, ops.tanh, ops.relu, ops.softplus, ops.maximum, ops.minimum, ops.where),
     *(ops.less, ops.less_equal, ops.equal, ops.not_equal, ops.both, ops.either, ops.invert),
-    *(ops.identity, ops.detach, ops.cast),
+    *(ops.clipping, ops.identity, ops.detach, ops.cast),
 }
 # These only look at their input in another way, and cost nothing.
 VIEWS = {
