@@ -1,5 +1,6 @@
 """A small reverse-mode autograd engine on NumPy, made for recurrent networks."""
 
+from minigrad import compiler as compiler
 from minigrad import derivatives as derivatives
 from minigrad import ops as ops
 from minigrad import optim as optim

@@ -1,9 +1,11 @@
 """Losses that stay accurate at extreme logits, and refuse targets that do not fit."""
 
+from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
 
+import minigrad as mg  # for the compiler, which is built on this module
 from minigrad import ops
 from minigrad.graph import Op
 from minigrad.modes import mode
@@ -31,15 +33,25 @@ def binary_cross_entropy_with_logits(
     return _reduce(t * ops.softplus(-x) + (1 - t) * ops.softplus(x), reduction)
 
 
-def _surprise(logits: Value, labels: Value, classes: Value) -> Value:
-    return -ops.sum(ops.where(labels[..., None] == classes, ops.log_softmax(logits), 0), -1)
+def _surprise(logits: Value, labels: Value, classes: Value) -> list[Value]:
+    return [-ops.sum(ops.where(labels[..., None] == classes, ops.log_softmax(logits), 0), -1)]
 
 
-def _surprise_rule(g: Value, y: Value, logits: Value, labels: Value, classes: Value) -> Value:
-    return g[..., None] * (ops.softmax(logits) - (labels[..., None] == classes))
+def _surprise_slope(logits: Value, labels: Value, g: Value, classes: Value) -> list[Value]:
+    return [g[..., None] * (ops.softmax(logits) - (labels[..., None] == classes))]
 
 
-surprise = Op("cross_entropy", _surprise, _surprise_rule)
+surprise = Op(
+    "cross_entropy",
+    lambda logits, labels, classes: _by_rows(_surprise, logits, labels, shared=classes),
+    lambda g, y, logits, labels, classes: _by_rows(
+        _surprise_slope, logits, labels, g, shared=classes
+    ),
+)
+
+
+def _by_rows(function: Callable[..., list[Value]], *arrays: Value, shared: Value) -> Value:
+    return mg.compiler.large.by_rows(function, arrays, [shared])[0]
 
 
 def cross_entropy(

@@ -4,10 +4,12 @@ passes/      rewrite the step, from ops on tensors down to loops over memory
 native/      write those loops for LLVM
 plan, kernel put the passes in a row
 run          calls the result, with a `schedule` and memory from the `workspace`
+    large        lends the same machinery to large products, losses and updates outside a loop
 """
 
 import functools
 
+from minigrad.compiler import large
 from minigrad.compiler.passes.rewriting import NoNativeForm
 from minigrad.compiler.plan import Plan
 from minigrad.compiler.run import Run
@@ -15,7 +17,7 @@ from minigrad.compiler.schedule import get_num_threads, set_num_threads
 from minigrad.loops.plain import Course
 from minigrad.loops.program import Program
 
-__all__ = ["NoNativeForm", "get_num_threads", "prepare", "set_num_threads"]
+__all__ = ["NoNativeForm", "get_num_threads", "large", "prepare", "set_num_threads"]
 
 plan_for = functools.lru_cache(maxsize=256)(Plan)
 

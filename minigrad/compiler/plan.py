@@ -36,10 +36,8 @@ class Plan:
     def __init__(
         self, program: Program, states: int, wanted: tuple[bool, ...], ragged: bool
     ) -> None:
-        try:
-            processor = target.host()
-        except ImportError:
-            raise NoNativeForm("llvmlite is not installed") from None
+        if not target.available():
+            raise NoNativeForm("llvmlite is not installed")
         self.before, step, self.sequences = hoist(program, states)
         self.states, self.dtype = states, _check(step)
         row = one_row(step, states, ragged, self.dtype)
@@ -54,7 +52,7 @@ class Plan:
             self.picks = [program.inputs.index(slot) for slot in step.inputs]
         self.wanted = self._follow(wanted)
         self.kernel = kernel_for(
-            row.step, row.roles, self.wanted, target.Vectors(processor, self.dtype)
+            row.step, row.roles, self.wanted, target.Vectors(target.host(), self.dtype)
         )
 
         # The shape of each of the kernel's inputs, less the axis of time.

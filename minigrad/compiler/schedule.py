@@ -45,6 +45,11 @@ def get_num_threads() -> int:
     return min(cores or 1, (asked.isdecimal() and int(asked)) or MOST_THREADS, MOST_THREADS)
 
 
+def threads_for(work: int) -> int:
+    """How many threads that many multiply-adds are worth."""
+    return min(get_num_threads(), work // WORTH_THREADS) if work >= 2 * WORTH_THREADS else 1
+
+
 class Cost(NamedTuple):
     """Of one row at one step: its multiply-adds or their like, and the weights that it reads."""
 
@@ -75,8 +80,7 @@ class Schedule(NamedTuple):
 
 def schedule(steps: int, batch: int, reverse: bool, lengths: Array | None, cost: Cost) -> Schedule:
     """At least one row must have a step to take."""
-    total = cost.work * (steps * batch if lengths is None else int(lengths.sum()))
-    threads = min(get_num_threads(), total // WORTH_THREADS) if total >= 2 * WORTH_THREADS else 1
+    threads = threads_for(cost.work * (steps * batch if lengths is None else int(lengths.sum())))
     if lengths is not None:
         return _schedule(lengths, reverse, threads, cost)
     make = _remembered if steps * batch <= 1 << 16 else _even

@@ -4,17 +4,22 @@ import math
 
 import numpy as np
 
+import minigrad as mg  # for the compiler, which is built on this module
 from minigrad.graph import Op
 from minigrad.ops.shapes import swapaxes
 from minigrad.tensors import Value
 
+_LARGE = 1 << 19  # multiply-adds; BLAS would start its threads at about this size
+
 
 def _product(a: Value, b: Value) -> Value:
     a, b = np.asarray(a), np.asarray(b)
-    if a.ndim > 2 and b.ndim == 2:  # one large product is faster than a stack of small ones
-        return _product(_rows(a), b).reshape(*a.shape[:-1], b.shape[1])
+    if a.ndim == b.ndim == 2 and len(a) * b.size >= _LARGE:
+        return mg.compiler.large.matmul(a, b)
     if a.ndim <= 2 and b.ndim <= 2 and a.size > 1 and b.size > 1:
         return a.dot(b)  # the same, with half the overhead; but it takes one element as a number
+    if a.ndim > 2 and b.ndim == 2:  # one large product is faster than a stack of small ones
+        return _product(_rows(a), b).reshape(*a.shape[:-1], b.shape[1])
     return a @ b
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.compiler.large import by_rows
 from minigrad.matching import matched
 from minigrad.optim import rules
 from minigrad.optim.parameters import distinct, gradient_of
@@ -18,7 +19,7 @@ Rule = Callable[..., rules.New]
 
 def apply(rule: Rule, arrays: list[Array], numbers: list[float]) -> list[Array]:
     """A parameter's new value and moments, as new arrays."""
-    return [np.asarray(new) for new in rule(*arrays, *numbers)]
+    return [np.asarray(new) for new in by_rows(rule, arrays, numbers)]
 
 
 class Optimizer:

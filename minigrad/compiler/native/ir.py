@@ -14,7 +14,7 @@ import itertools
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -124,6 +124,10 @@ class Pointer:
 
     def __setitem__(self, index: Operand, x: Operand | Pointer) -> None:
         (self + index).store(self.code.integer(x))
+
+    def fields(self, kind: Any) -> Any:
+        """The named tuple `kind`, filled with the items from here on."""
+        return kind(*(self[i] for i in range(len(kind._fields))))
 
     def address(self) -> Val:
         return self.value.convert("ptrtoint", "i64")

@@ -31,7 +31,7 @@ from minigrad.compiler.native.ir import Function, Operand, Pointer, Val
 from minigrad.compiler.native.layout import Layout
 from minigrad.compiler.native.maps import emit_map
 from minigrad.compiler.native.moves import Move, move_job, packing, undone
-from minigrad.compiler.native.product import Operands, last_panel_code, product_job
+from minigrad.compiler.native.product import Operands, panel_code, product_job
 from minigrad.compiler.native.target import load
 from minigrad.compiler.passes.fuse import Map, Stages, Work
 from minigrad.compiler.schedule import Sizes
@@ -68,7 +68,7 @@ class Loop:
 
     def _emit_entry(self, code: Function, count: int) -> None:
         addresses = addresses_of(code["arrays"], count, aligned=(PACKED, SCRATCH, SAVED))
-        sizes = _sizes(addresses)
+        sizes = addresses[SIZES].pointer("i64").fields(Sizes)
         with code.when(code["pack"].differs(0)):
             moves = self._moves(self.layout.packed, PACKED, lambda source, use: source)
             self._emit_moves(code, "packing", moves, addresses, sizes.threads, 1, 0)
@@ -105,17 +105,13 @@ class Loop:
             crew.share(code, code.library(move_job(self.vectors)), record, threads)
 
 
-def _sizes(addresses: Pointer) -> Sizes:
-    return Sizes(*(addresses[SIZES].pointer("i64")[i] for i in range(len(Sizes._fields))))
-
-
 class _Part:
     """Writes the job that runs one thread's rows."""
 
     def __init__(self, loop: Loop, code: Function) -> None:
         self.loop, self.code, self.layout, self.vectors = loop, code, loop.layout, loop.vectors
         self.addresses = code["addresses"].pointer("i64")
-        self.sizes = sizes = _sizes(self.addresses)
+        self.sizes = sizes = self.addresses[SIZES].pointer("i64").fields(Sizes)
         chunk, sums, size = self.layout.scratch(sizes.rows, sizes.chunk_rows)
         self.step_frames = self.array(SCRATCH) + code["part"] * size
         self.chunk_frames, self.sums = self.step_frames + chunk, self.step_frames + sums
@@ -199,6 +195,8 @@ class _Part:
             c = self.sums + self.layout.sums[work.matrix]
             factors = a, x.strides[1], row_step, *rows_of(work.sources[1]), c, 0
             operands = Operands(*factors, depth, rows, across, add=add)
-        record = code.record([*operands, code.library(last_panel_code(vectors, across))])
+        record = code.record(
+            [*operands, code.library(panel_code(vectors, vectors.last_panel(width)))]
+        )
         team = (rows * (depth * width) < WORTH_SHARING).choose(1, self.sizes.team)
         crew.share(code, code.library(product_job(vectors)), record, team)

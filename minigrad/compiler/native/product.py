@@ -37,7 +37,7 @@ class Operands(NamedTuple):
 def product_job(vectors: Vectors) -> Module:
     """job(record, part, parts) does one share of the panels.
 
-    The record is the `Operands`, and then the address of `last_panel_code`.
+    The record is the `Operands`, and then the address of the last panel's `panel_code`.
     """
     module = vectors.module("product")
     code = module.function(module.name, "record", "part", "parts")
@@ -74,10 +74,6 @@ def product_job(vectors: Vectors) -> Module:
             add | k,
         )
     return module
-
-
-def last_panel_code(vectors: Vectors, across: int) -> Module:
-    return panel_code(vectors, (across - 1) % (vectors.panel // vectors.lanes) + 1)
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,13 +59,22 @@ class Vectors:
         """The width of a product's tile. Six rows of it fill three quarters of the registers."""
         return self.lanes * self.target.registers // 8
 
+    def last_panel(self, width: int) -> int:
+        """How many vectors wide the last panel of a matrix is."""
+        return (width - 1) % self.panel // self.lanes + 1
+
     def module(self, purpose: str) -> Module:
         return Module(f"minigrad_{purpose}_{self.kind}_{hash(self.target) % 2**32:x}", self.target)
 
 
 @functools.cache
+def available() -> bool:
+    return importlib.util.find_spec("llvmlite") is not None
+
+
+@functools.cache
 def llvm() -> Any:
-    """llvmlite, which takes a moment to import and may not be installed."""
+    """llvmlite, which takes a moment to import."""
     import llvmlite.binding
 
     llvmlite.binding.initialize_all_targets()
