@@ -1,9 +1,4 @@
-"""What happened at each step of a scan: its values, its gradients and the terms of BPTT.
-
-A compiled scan is first replayed as the plain loop, from the arrays that it was given. From there
-on there is one graph of plain ops, and each question is a sweep back along a part of it. A sweep
-uses the walk's rules, but keeps every gradient, runs no hook, and pays no heed to `requires_grad`.
-"""
+"""What happened at each step of a scan: its values, its gradients and the terms of BPTT."""
 
 from __future__ import annotations
 
@@ -11,23 +6,20 @@ import bisect
 import collections
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable
 from functools import cached_property
 from typing import NoReturn
 
 import numpy as np
 
-from minigrad import ops
 from minigrad.derivatives import _seed
 from minigrad.graph import Node, history
 from minigrad.loops.compiled import compiled
-from minigrad.loops.plain import Course, Moment, PlainLoop, looped
-from minigrad.modes import switched
+from minigrad.loops.plain import Course, Moment, looped
+from minigrad.sweeps import Gradients, PlainGraph, Route
 from minigrad.tensors import Array, Tensor, Value
-from minigrad.walk import apply_rules
 
-Gradients = dict[Hashable, Array]  # by `Tensor.key`
-Route = list[tuple[Node, list[int]]]  # nodes, oldest first, and which of their inputs matter
+_SCANS = compiled, looped
 
 
 def timelines(loss: Tensor, gradient: Value = None) -> list[Timeline]:
@@ -49,17 +41,17 @@ def timelines(loss: Tensor, gradient: Value = None) -> list[Timeline]:
             "nothing was recorded for this tensor; compute it from one made with "
             "requires_grad=True, outside mg.no_grad(), and without .detach() or .numpy()"
         )
-    graph = _Graph(loss, gradient)
-    return [Timeline(graph, node) for node in graph.recorded if node.op in (compiled, looped)]
+    graph = PlainGraph(loss)
+    return [Timeline(node, graph, loss, gradient) for node in graph.recorded if node.op in _SCANS]
 
 
 class Timeline:
     """One scan, step by step. Along axis 0 of its arrays, steps are in the order of xs."""
 
-    def __init__(self, graph: _Graph, node: Node) -> None:
+    def __init__(self, node: Node, graph: PlainGraph, loss: Tensor, gradient: Value) -> None:
         self.node = node  # the scan, as it stands in the graph
         self.course: Course = node.settings["course"]
-        self._graph = graph
+        self._graph, self._loss, self._loss_gradient = graph, loss, gradient
 
     def __repr__(self) -> str:
         return f"<timeline of {self.course.steps} steps: {', '.join(self.values)}>"
@@ -68,7 +60,7 @@ class Timeline:
     def states(self) -> list[str]:
         """The name of each state. One that has none is "state", or "state[0]" and so on."""
         last = self._moments[-1]
-        given = {x.key: name for name, x in self._graph.names(last, self._steps[-1])}
+        given = {x.key: name for name, x in _names(last).items()}
         return [given.get(x.key, self._unnamed(i)) for i, x in enumerate(last.new_state)]
 
     @cached_property
@@ -79,7 +71,8 @@ class Timeline:
     @cached_property
     def gradients(self) -> dict[str, Array]:
         """The total ∂loss/∂value, (T, ...), with all that flows back through later steps."""
-        return self._tabulate(self._total)
+        totals = self._totals(x for steps in self._tensors.values() for x in steps.values())
+        return self._tabulate(lambda x: _gradient(totals, x))
 
     def norms(self, name: str) -> Array:
         """The size of `gradients[name]` at each step, (T,)."""
@@ -92,36 +85,30 @@ class Timeline:
         the weight acts through each step's x, as an embedding does. What passes through another
         scan belongs to that scan's terms.
         """
-        if not (isinstance(weight, Tensor) and weight.key in self._graph.parameters):
-            came = weight.describe() if isinstance(weight, Tensor) else type(weight).__name__
-            raise ValueError(
-                f"terms needs a tensor that requires gradients and is behind the loss, not {came}; "
-                "pass the weight itself"
-            )
-        graph, since = self._graph, self._moments[0].since
-        entering = [x for moment in self._moments for x in moment.x]
-        own = {x.key for x in [*entering, *self._moments[0].state]}
+        self._check_weight(weight)
+        totals, steps = self._totals([weight]), self._nodes_by_step()
+        xs = [x for moment in self._moments for x in moment.x]
+        given = {x.key for x in [*xs, *self._moments[0].state]}
         closed_over = [
             x
-            for step in self._steps
-            for node in step
-            for x in graph.inputs(node).values()
-            if (x.node is None or x.node.serial < since) and x.key not in own
+            for node in itertools.chain(*steps)
+            for x in self._graph.inputs(node).values()
+            if (x.node is None or x.node.serial < self._moments[0].since) and x.key not in given
         ]
 
-        route, reached = graph.route_between(weight, closed_over)
-        if any(x.key in reached for x in closed_over):
-            seeds = [graph.shares(step, reached - own) for step in self._steps]
+        route, reached = self._route_outside_scans(weight, closed_over)
+        if read := reached.intersection(x.key for x in closed_over):
+            seeds = [self._graph.shares(nodes, read, totals) for nodes in steps]
         else:
-            route, reached = graph.route_between(weight, entering)
+            route, reached = self._route_outside_scans(weight, xs)
             seeds = [
-                {x.key: self._total(x) for x in moment.x if x.key in reached}
+                {x.key: _gradient(totals, x) for x in moment.x if x.key in reached}
                 for moment in self._moments
             ]
         terms = np.zeros((self.course.steps, *weight.shape), weight.dtype)
         for moment, seed in zip(self._moments, seeds):
             if seed:
-                terms[moment.time] = graph.sweep(route, seed).get(weight.key, 0)
+                terms[moment.time] = _gradient(self._graph.sweep(route, seed), weight)
         return terms
 
     def jacobian(self, name: str, k: int, t: int) -> Array:
@@ -146,12 +133,12 @@ class Timeline:
         made = moments[k - 1].new_state[part] if k else carried[0]
         ran = True if lengths is None else (moments[k - 1].time < lengths)[:, None]
         nodes = history([end], since=moments[max(k - 1, 0)].since)
-        route, _ = self._graph.route([made, carried[k]], self._graph.expanded(nodes))
+        route, _ = self._graph.route([made, carried[k]], nodes)
 
         def pull(seed: Array) -> Array:
             seeds: Gradients = {end.key: seed.astype(end.dtype).reshape(end.shape)}
-            found, zeros = self._graph.sweep(route, seeds), np.zeros_like(end.value)
-            at_made, at_carried = (found.get(x.key, zeros) for x in (made, carried[k]))
+            found = self._graph.sweep(route, seeds)
+            at_made, at_carried = _gradient(found, made), _gradient(found, carried[k])
             return np.where(ran, at_made.reshape(rows, n), at_carried.reshape(rows, n))
 
         jacobian = np.zeros((rows, n, n), end.dtype)
@@ -169,28 +156,49 @@ class Timeline:
         return list(self._loop.settings["moments"])
 
     @cached_property
-    def _steps(self) -> list[list[Node]]:
-        """The nodes of each moment."""
-        nodes = self._graph.replays.get(self.node, self._graph.recorded)
-        starts = [*(moment.since for moment in self._moments), self._loop.serial]
-        cuts = [bisect.bisect_left(nodes, start, key=lambda node: node.serial) for start in starts]
-        return [self._graph.expanded(nodes[a:b]) for a, b in itertools.pairwise(cuts)]
+    def _tensors(self) -> dict[str, dict[int, Tensor]]:
+        """Each state and named value, by name and then by time."""
+        found: dict[str, dict[int, Tensor]] = collections.defaultdict(dict)
+        unnamed = {name: i for i, name in enumerate(self.states) if name == self._unnamed(i)}
+        for moment in self._moments:
+            states = {name: moment.new_state[i] for name, i in unnamed.items()}
+            for name, x in (states | _names(moment)).items():
+                found[name][moment.time] = x
+        return found
 
     def _unnamed(self, part: int) -> str:
         return f"state[{part}]" if self.course.states > 1 else "state"
 
-    def _total(self, x: Tensor) -> Array:
-        found = self._graph.totals.get(x.key)
-        return np.zeros(x.shape, x.dtype) if found is None else found
-
     def _tabulate(self, read: Callable[[Tensor], Array]) -> dict[str, Array]:
-        found: dict[str, dict[int, Array]] = collections.defaultdict(dict)
-        unnamed = [i for i, name in enumerate(self.states) if name == self._unnamed(i)]
-        for moment, step in zip(self._moments, self._steps):
-            named = [(self.states[i], moment.new_state[i]) for i in unnamed]
-            for name, x in self._graph.names(moment, step) + named:
-                found[name][moment.time] = read(x)
-        return _Named((name, _stacked(steps, self.course)) for name, steps in found.items())
+        return _Named(
+            (name, _stacked({time: read(x) for time, x in steps.items()}, self.course))
+            for name, steps in self._tensors.items()
+        )
+
+    def _totals(self, sources: Iterable[Tensor]) -> Gradients:
+        """∂loss/∂x for the sources, and for each x between them and the loss."""
+        seed = _seed(self._loss, self._loss_gradient)
+        route, _ = self._graph.route(sources, self._graph.recorded)
+        return self._graph.sweep(route, {self._loss.key: seed})
+
+    def _nodes_by_step(self) -> list[list[Node]]:
+        starts = [*(moment.since for moment in self._moments), self._loop.serial]
+        nodes = self._graph.replays.get(self.node, self._graph.recorded)
+        cuts = [bisect.bisect_left(nodes, start, key=lambda node: node.serial) for start in starts]
+        return [self._graph.expanded(nodes[a:b]) for a, b in itertools.pairwise(cuts)]
+
+    def _route_outside_scans(self, x: Tensor, ends: list[Tensor]) -> tuple[Route, set[Hashable]]:
+        return self._graph.route([x], [node for node in history(ends) if node.op not in _SCANS])
+
+    def _check_weight(self, weight: Tensor) -> None:
+        used = (x for node in self._graph.recorded for x in node.inputs if isinstance(x, Tensor))
+        if not isinstance(weight, Tensor):
+            raise TypeError(f"terms needs the weight's own tensor, not {type(weight).__name__}")
+        if not weight.requires_grad or weight.key not in {x.key for x in used}:
+            raise ValueError(
+                f"the loss has no gradient for {weight.describe()}; "
+                "pass a tensor that requires one, and that the loss was computed from"
+            )
 
 
 class _Named(dict[str, Array]):
@@ -201,143 +209,24 @@ class _Named(dict[str, Array]):
         )
 
 
-class _Graph:
-    """All that is behind a loss, with the plain loop standing in for each compiled scan."""
-
-    def __init__(self, loss: Tensor, gradient: Value) -> None:
-        self.loss, self.gradient = loss, gradient
-        self.recorded = history([loss])
-        self.replays: dict[Node, list[Node]] = {}
-        self._named: dict[int, list[tuple[str, Tensor]]] = {}  # by `Moment.since`
-
-    def plain(self, node: Node) -> Node:
-        """The node itself, or for a compiled scan, the last node of its replay."""
-        if node.op is not compiled:
-            return node
-        if node not in self.replays:
-            self.replays[node] = self._replay(node)
-        return self.replays[node][-1]
-
-    def _replay(self, node: Node) -> list[Node]:
-        step, course = node.settings["step"], node.settings["course"]
-        inputs = [
-            Node(ops.identity, [x], [value], {}, value).outputs(value.dtype.kind == "f")
-            if isinstance(x, Tensor)
-            else x
-            for x, value in zip(node.inputs, node.values)
-        ]
-        arguments = len(step.arguments)
-        loop = PlainLoop(inputs[: course.states], inputs[course.states : arguments], course)
-
-        def replayed(*given: Tensor) -> list[Tensor]:
-            slots = step.evaluate([*map(ops.identity, given), *inputs[arguments:]])
-            self._named[loop.moment.since] = [(name, slots[slot]) for slot, name in step.names]
-            return [slots[slot] for slot in step.outputs]
-
-        with switched("grad", True), switched("anomaly", False), np.errstate(all="ignore"):
-            results = loop.run(replayed)
-        return history(results, since=node.serial + 1)
-
-    def names(self, moment: Moment, nodes: Sequence[Node]) -> list[tuple[str, Tensor]]:
-        """What a step named. A name that it gives again becomes "h (2)", and so on."""
-        if moment.since not in self._named:
-            used = [x for node in nodes for x in node.inputs if isinstance(x, Tensor)]
-            found = {x.key: x for x in [*used, *moment.new_state, *moment.y]}
-            for x in moment.state:
-                found.pop(x.key, None)
-            self._named[moment.since] = [
-                (x.name, x)
-                for x in found.values()
-                if x.name and (x.node.serial > moment.since if x.node else not x.requires_grad)
-            ]
-        seen: collections.Counter[str] = collections.Counter()
-        unique = []
-        for name, x in self._named[moment.since]:
-            seen[name] += 1
-            unique.append((name if seen[name] == 1 else f"{name} ({seen[name]})", x))
-        return unique
-
-    def expanded(self, nodes: Iterable[Node]) -> list[Node]:
-        """The nodes, with the steps of each compiled scan put in front of it."""
-        result = []
-        for node in nodes:
-            if self.plain(node) is not node:
-                result += self.replays[node][:-1]
-            result.append(node)
-        return result
-
-    def inputs(self, node: Node) -> dict[int, Tensor]:
-        """The inputs that a gradient can reach, by position."""
-        given = enumerate(self.plain(node).inputs)
-        return {i: x for i, x in given if isinstance(x, Tensor) and x.dtype.kind == "f"}
-
-    @cached_property
-    def parameters(self) -> set[Hashable]:
-        """The keys of all that requires a gradient."""
-        used = (x for node in self.recorded for x in node.inputs if isinstance(x, Tensor))
-        return {x.key for x in used if x.requires_grad}
-
-    @cached_property
-    def totals(self) -> Gradients:
-        """∂loss/∂x for each x that comes after a step's state, input or named value."""
-        nodes = self.expanded(self.recorded)
-        sources = []
-        for node in self.recorded:
-            if node.op in (compiled, looped):
-                line = Timeline(self, node)
-                for moment, step in zip(line._moments, line._steps):
-                    sources += [x for _, x in self.names(moment, step)]
-                    sources += [*moment.x, *moment.new_state, *moment.y]
-        # A weight's term needs the gradient of whatever is made from it inside a step.
-        sources += [x for node in nodes for x in self.inputs(node).values() if x.node]
-        route, _ = self.route(sources, nodes)
-        return self.sweep(route, {self.loss.key: _seed(self.loss, self.gradient)})
-
-    def route(self, sources: Iterable[Tensor], nodes: list[Node]) -> tuple[Route, set[Hashable]]:
-        """The way from `sources` through `nodes`, and the key of each value along it."""
-        route, reached = [], {x.key for x in sources}
-        for node in nodes:
-            if wanted := [i for i, x in self.inputs(node).items() if x.key in reached]:
-                route.append((node, wanted))
-                reached.update(_keys(node))
-        return route, reached
-
-    def route_between(self, weight: Tensor, ends: list[Tensor]) -> tuple[Route, set[Hashable]]:
-        """The way from a weight to `ends` that goes through no scan."""
-        return self.route([weight], [n for n in history(ends) if n.op not in (compiled, looped)])
-
-    def sweep(self, route: Route, seeds: Gradients) -> Gradients:
-        """The gradient of each value on the route."""
-        gradients = dict(seeds)
-        for node, wanted in reversed(route):
-            self._pass_back(node, wanted, gradients, into=gradients)
-        return gradients
-
-    def shares(self, nodes: list[Node], keys: set[Hashable]) -> Gradients:
-        """What these nodes alone add to the total gradients of `keys`."""
-        shares: Gradients = {}
-        for node in nodes:
-            if wanted := [i for i, x in self.inputs(node).items() if x.key in keys]:
-                self._pass_back(node, wanted, self.totals, into=shares)
-        return shares
-
-    def _pass_back(self, node: Node, wanted: list[int], known: Gradients, into: Gradients) -> None:
-        if arrived := {i: known[key] for i, key in enumerate(_keys(node)) if key in known}:
-            node = self.plain(node)
-            with switched("anomaly", False), np.errstate(all="ignore"):
-                for i, g in apply_rules(node, arrived, wanted, create_graph=False):
-                    key = node.inputs[i].key
-                    into[key] = into[key] + g if key in into else g
-
-
 def norms(steps: Array) -> Array:
     """The Euclidean norm of each of `steps`. Nothing is squared, so 1e-275 does not become 0."""
     flat = steps.reshape(len(steps), math.prod(steps.shape[1:]))
     return np.asarray(np.hypot.reduce(flat, axis=1, dtype=np.float64, initial=0))
 
 
-def _keys(node: Node) -> list[Hashable]:
-    return [(node, i) for i in range(len(node.result) if type(node.result) is tuple else 1)]
+def _gradient(gradients: Gradients, x: Tensor) -> Array:
+    return gradients[x.key] if x.key in gradients else np.zeros(x.shape, x.dtype)
+
+
+def _names(moment: Moment) -> dict[str, Tensor]:
+    """What a step named. A name that it gives to another value too becomes "h (2)", and so on."""
+    names: dict[str, Tensor] = {}
+    seen: collections.Counter[str] = collections.Counter()
+    for name, x in {x.key: (name, x) for name, x in moment.named}.values():
+        seen[name] += 1
+        names[name if seen[name] == 1 else f"{name} ({seen[name]})"] = x
+    return names
 
 
 def _stacked(steps: dict[int, Array], course: Course) -> Array:
@@ -348,7 +237,7 @@ def _stacked(steps: dict[int, Array], course: Course) -> Array:
     else:
         stacked = np.full((course.steps, *map(max, zip(*shapes))), np.nan)
         for time, value in steps.items():
-            stacked[time, *map(slice, value.shape)] = value
+            stacked[time][tuple(map(slice, value.shape))] = value
     if course.lengths is not None and stacked.shape[1:2] == course.lengths.shape:
         stacked[np.arange(course.steps)[:, None] >= course.lengths] = 0
     return stacked

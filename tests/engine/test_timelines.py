@@ -181,6 +181,39 @@ def test_an_update_changes_nothing_and_no_hook_runs(either_loop):
     assert W.grad is None and ys.grad is None
 
 
+def test_values_that_need_no_gradient_or_do_not_reach_the_loss(either_loop):
+    w = mg.tensor(1.0, True)
+
+    def step(S, x):
+        (S * 2).named("unused")
+        (x > 1).named("large")
+        return (0.5 * S + w * (3 * (x * x).named("square"))).named("S"), None
+
+    (line,) = mg.timelines(mg.scan(step, 1.0, np.array([1.0, 2.0]))[0])
+    assert_array_equal([line.values["unused"], line.gradients["unused"]], [[2, 7], [0, 0]])
+    assert_array_equal([line.values["square"], line.gradients["square"]], [[1, 4], [1.5, 3]])
+    assert_array_equal(line.values["large"], [False, True])
+    assert line.jacobian("S", 0, 2) == 0.25
+
+
+def test_a_state_that_passes_through_unchanged(either_loop):
+    def step(state, x):
+        S, context = state
+        return (S + context.named("context") * x, context), None
+
+    (final, _), _ = mg.scan(step, (0.0, mg.tensor(1.0, True)), np.array([1.0, 2.0, 4.0]))
+    (line,) = mg.timelines(final)
+    assert line.states == ["state[0]", "context"]
+    assert_array_equal(line.gradients["context"], [7, 6, 4])
+    assert line.jacobian("context", 1, 3) == 1
+
+
+def test_a_loss_that_indexes_the_outputs_step_by_step(either_loop):
+    _, ys = mg.scan(lambda S, x: (S, (S * x).named("y")), mg.tensor(1.0, True), np.ones(3))
+    (line,) = mg.timelines(ys.sum() + sum(t * ys[t] for t in [0, 1, 2, 2]) + ys.sum())
+    assert_array_equal(line.gradients["y"], [2, 3, 6])
+
+
 def test_a_loss_that_also_uses_tensors_that_escaped():
     w, kept = mg.tensor(2.0, True), []
 
@@ -233,7 +266,7 @@ def test_mistakes_are_explained():
         (KeyError, r"the states are \['S'\]", lambda: line.jacobian("C", 0, 1)),
         (ValueError, "k <= t <= 4, got k=0 and t=5", lambda: line.jacobian("S", 0, 5)),
         (ValueError, "from a scalar", lambda: line.gradients),
-        (ValueError, "behind the loss, not 'V'", lambda: line.terms(parameter(2, name="V"))),
+        (ValueError, "no gradient for 'V'", lambda: line.terms(parameter(2, name="V"))),
         (ValueError, "nothing was recorded", lambda: mg.timelines(ys.detach())),
         (TypeError, "not ndarray", lambda: mg.timelines(ys.numpy())),
     ]:
