@@ -100,7 +100,7 @@ class LSTMCell(Cell):
     ) -> None:
         check_sizes(input_size=input_size, hidden_size=hidden_size)
         check_sizes(0, proj_size=proj_size)
-        if not bias and (chrono is not None or forget_bias != 1):
+        if not bias and (chrono is not None or forget_bias not in (0, 1)):
             raise ValueError("chrono and forget_bias set the biases, so they need bias=True")
         shape = hidden_size, (proj_size or hidden_size) + input_size
         self.W_f, self.b_f = uniform(shape, hidden_size, dtype), _bias(bias, hidden_size, dtype)

@@ -6,8 +6,9 @@ import inspect
 import operator
 from typing import Any
 
+from minigrad.loops.body import Step
 from minigrad.loops.nesting import flatten, unflatten
-from minigrad.loops.scan import FixedStep, Step
+from minigrad.loops.scan import FixedStep
 from minigrad.models.cells import Cell, GRUCell, LSTMCell, RNNCell
 from minigrad.models.layers import dropout_mask
 from minigrad.tensors import NUMBERS, Tensor, Value

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from minigrad.optim.parameters import distinct, gradient_of
+from minigrad.optim.parameters import distinct
 from minigrad.tensors import Array, Tensor
 
 
@@ -23,7 +23,7 @@ def clip_grad_norm(parameters: Tensor | Iterable[Tensor], max_norm: float) -> fl
     norm = math.hypot(*(_norm(p, g) for p, g in gradients))
     if norm > max_norm:
         for p, g in gradients:
-            p.grad = np.asarray(g * np.float64(max_norm / norm), g.dtype)
+            p.grad = g * np.float64(max_norm / norm)  # the factor may be too small for float32
     return norm
 
 
@@ -33,13 +33,13 @@ def clip_grad_value(parameters: Tensor | Iterable[Tensor], clip_value: float) ->
     for p, g in gradients:
         _check_finite(p, g)
     for p, g in gradients:
-        p.grad = np.asarray(np.clip(g, -clip_value, clip_value), g.dtype)
+        p.grad = np.clip(g, -clip_value, clip_value)
 
 
 def _gradients(parameters: Tensor | Iterable[Tensor], limit: float) -> list[tuple[Tensor, Array]]:
     if not limit >= 0:
         raise ValueError(f"the limit for clipping must be 0 or more, not {limit!r}")
-    return [(p, gradient_of(p)) for p in distinct(parameters) if p.grad is not None]
+    return [(p, p.grad) for p in distinct(parameters) if p.grad is not None]
 
 
 @np.errstate(over="ignore", under="ignore")

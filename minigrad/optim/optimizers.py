@@ -11,7 +11,7 @@ import numpy as np
 from minigrad.compiler.large import by_rows
 from minigrad.matching import matched
 from minigrad.optim import rules
-from minigrad.optim.parameters import distinct, gradient_of
+from minigrad.optim.parameters import distinct
 from minigrad.tensors import Array, Tensor, Value
 
 Rule = Callable[..., rules.New]
@@ -49,7 +49,7 @@ class Optimizer:
         """Update each parameter that has a gradient."""
         for i, p in enumerate(self.parameters):
             if p.grad is not None:
-                arrays = [p.value, gradient_of(p), *self.moments[i]]
+                arrays = [p.value, p.grad, *self.moments[i]]
                 self.counts[i] += 1
                 rule, numbers = self.rule(self.counts[i])
                 p.value, *self.moments[i] = apply(rule, arrays, [*map(float, numbers)])

@@ -2,9 +2,7 @@
 
 from collections.abc import Iterable
 
-import numpy as np
-
-from minigrad.tensors import Array, Tensor
+from minigrad.tensors import Tensor
 
 
 def distinct(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
@@ -24,11 +22,3 @@ def distinct(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
                 "arithmetic on an array, then call mg.tensor(array, requires_grad=True)"
             )
     return list(dict.fromkeys(given))
-
-
-def gradient_of(parameter: Tensor) -> Array:
-    """Its `.grad`, which a user may have set, in the parameter's shape and dtype."""
-    gradient = np.asarray(parameter.grad, parameter.dtype)
-    if gradient.shape != parameter.shape:
-        raise ValueError(f"{parameter.describe()} has a .grad of shape {gradient.shape}")
-    return gradient

@@ -16,7 +16,7 @@ from minigrad.tensors import Array
 
 
 class SequenceClassifier(SummaryModel):
-    """Labels sequences of any lengths. Other options, such as `bidirectional`, go to the layer.
+    """Labels sequences of any lengths. Other options, such as `dropout`, go to the layer.
 
     >>> model = SequenceClassifier(hidden_size=8)
     >>> model = model.fit([[1, 2, 3], [3, 2], [0, 2], [4, 2, 1]], [*"+-+-"], progress=False)
@@ -25,9 +25,15 @@ class SequenceClassifier(SummaryModel):
     """
 
     def __init__(
-        self, cell: CellKind = "lstm", hidden_size: int = 64, num_layers: int = 1, **options: Any
+        self,
+        cell: CellKind = "lstm",
+        hidden_size: int = 64,
+        num_layers: int = 1,
+        bidirectional: bool = True,
+        **options: Any,
     ) -> None:
-        super().__init__(cell, {"hidden_size": hidden_size, "num_layers": num_layers, **options})
+        layer = {"hidden_size": hidden_size, "num_layers": num_layers, **options}
+        super().__init__(cell, layer | {"bidirectional": bidirectional})
 
     def _build(self, **facts: Any) -> None:
         self.classes = list(facts["classes"])

@@ -147,7 +147,7 @@ def test_a_regressor_learns_a_number_for_each_sequence():
 def test_a_classifier_reads_strings_in_any_company():
     words = ["".join(letters) for n in (1, 2, 3) for letters in itertools.product("abc", repeat=n)]
     labels = [word[0] for word in words]
-    model = fit(SequenceClassifier(hidden_size=8, bidirectional=True), words, labels)
+    model = fit(SequenceClassifier(hidden_size=8), words, labels)
     assert model.predict(["c", "bca", "a☃"]).tolist() == ["c", "b", "a"]
     assert_allclose(model.predict_proba(["c", "bca"])[0], model.predict_proba(["c"])[0], atol=1e-6)
 
