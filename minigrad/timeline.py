@@ -12,7 +12,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from minigrad.derivatives import _seed
+from minigrad.derivatives import seed_of
 from minigrad.graph import Node, history
 from minigrad.loops.compiled import compiled
 from minigrad.loops.plain import Course, Moment, looped
@@ -177,7 +177,7 @@ class Timeline:
 
     def _totals(self, sources: Iterable[Tensor]) -> Gradients:
         """∂loss/∂x for the sources, and for each x between them and the loss."""
-        seed = _seed(self._loss, self._loss_gradient)
+        seed = seed_of(self._loss, self._loss_gradient)
         route, _ = self._graph.route(sources, self._graph.recorded)
         return self._graph.sweep(route, {self._loss.key: seed})
 
@@ -237,7 +237,7 @@ def _stacked(steps: dict[int, Array], course: Course) -> Array:
     else:
         stacked = np.full((course.steps, *map(max, zip(*shapes))), np.nan)
         for time, value in steps.items():
-            stacked[time][tuple(map(slice, value.shape))] = value
+            stacked[time, ...][tuple(map(slice, value.shape))] = value
     if course.lengths is not None and stacked.shape[1:2] == course.lengths.shape:
         stacked[np.arange(course.steps)[:, None] >= course.lengths] = 0
     return stacked

@@ -64,9 +64,8 @@ def gradient_flow(models: Source | Mapping[str, Source], name: str | None = None
             for each in names:
                 scan = f"scan {number}" if len(lines) > 1 else ""
                 value = each if len(names) > 1 or label == "" else ""
-                curves.append(
-                    (", ".join(filter(None, [str(label), scan, value])), line.norms(each))
-                )
+                words = filter(None, [str(label), scan, value])
+                curves.append((", ".join(words), line.norms(each)))
     return line_chart(curves, "step", f"‖∂loss/∂{'state' if name is None else name}‖", log=True)
 
 
@@ -132,7 +131,7 @@ def gates(
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     else:
         shown = range(0, steps, math.ceil(steps / _MOST_TOKENS))
-        turn = 90 if max(map(len, labels)) > 1 else 0
+        turn = 90 if max(map(len, labels)) > 2 else 0
         ticks = [step + 1 for step in shown]
         axes.set_xticks(ticks, [labels[step] for step in shown], rotation=turn, **_as_typed(9))
     return chart
@@ -162,13 +161,11 @@ def line_chart(
         colour, dashes = COLOURS[i % len(COLOURS)], _DASHES[i // len(COLOURS) % len(_DASHES)]
         finite = np.abs(y) < _LARGEST
         shown = finite & (y > 0) if log else finite
-        style = {"color": colour, "linestyle": dashes, "marker": "." if shown.sum() < 16 else ""}
-        axes.plot(x, np.where(shown, y, np.nan), label=label, **style)  # type: ignore[arg-type]
+        style = dashes + ("." if shown.sum() < 16 else "")
+        axes.plot(x, np.where(shown, y, np.nan), style, color=colour, label=label)
         beside = np.convolve(shown, [1, 1, 1])[1:-1].astype(bool) | ~shown.any()
-        for lost, height, marker in [(~finite, 1, "x"), (finite & ~shown, 0, "v")]:
-            if (at := x[lost & beside]).size:
-                place = {"transform": axes.get_xaxis_transform(), "clip_on": False}
-                axes.scatter(at, np.full(at.shape, height), c=colour, marker=marker, **place)  # type: ignore[arg-type]
+        _mark(axes, x[beside & ~finite], 1, "x", colour)
+        _mark(axes, x[beside & finite & ~shown], 0, "v", colour)
         axes.update_datalim(np.c_[x, x], updatey=False)
     if log and any(np.isfinite(line.get_ydata()).any() for line in axes.lines):
         axes.set_yscale("log")
@@ -244,9 +241,17 @@ def _blank(xlabel: str, ylabel: str) -> tuple[Chart, Axes]:
     return chart, axes
 
 
+def _mark(axes: Axes, x: Array, height: int, marker: str, colour: str) -> None:
+    """Markers on the bottom edge of the chart, or at height 1, on the top."""
+    if x.size:
+        edge = axes.get_xaxis_transform()
+        axes.scatter(x, [height] * x.size, c=colour, marker=marker, transform=edge, clip_on=False)
+
+
 def _legend(axes: Axes) -> None:
     # The labels go in afterwards, because a legend drops any that starts with an underscore.
-    if labelled := [x for x in [*axes.patches, *axes.lines] if x.get_label()[:6] != "_child"]:  # type: ignore[index]
+    drawn = [*axes.patches, *axes.lines]
+    if labelled := [x for x in drawn if not str(x.get_label()).startswith("_child")]:  # no label
         legend = axes.legend(labelled, [""] * len(labelled), edgecolor="none")
         for text, artist in zip(legend.get_texts(), labelled):
             text.set(text=artist.get_label(), **_as_typed(9))
