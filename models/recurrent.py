@@ -12,13 +12,11 @@ import minigrad as mg
 from minigrad.loops.nesting import Nesting, describe, flatten, unflatten
 from minigrad.models import pytorch
 from minigrad.models.cells import Cell, GRUCell, LSTMCell, RNNCell
-from minigrad.models.layers import dropout_mask, features
+from minigrad.models.layers import Dropout, features
 from minigrad.models.module import Module, check_probabilities, check_sizes
 from minigrad.models.steps import KnownSteps, with_recurrent_dropout
 from minigrad.ops import reshaping
 from minigrad.tensors import Array, Shape, Tensor, Value
-
-FlatState = tuple[list[Tensor], Nesting]  # one cell's state, and how its parts were arranged
 
 
 class Recurrent(Module):
@@ -115,62 +113,39 @@ class Recurrent(Module):
         elif self.batch_first:
             x = x.swapaxes(0, 1)
 
-        batch = x.shape[1]
-        starts = [_initial_state(cell, batch, x.dtype) for cell in self.cells]
-        rows = (batch,) if rank == 3 else ()
-        if state is not None:
-            starts = self._shared_out(state, *starts[0], rows)
-        y, ends = self._run(x, starts, lengths)
-
+        rows = x.shape[1:2] if rank == 3 else ()  # the state's batch axis, if it has one
+        y, state = self._run(x, state, lengths, rows)
         if rank == 2:
-            y = y[:, 0]
-        elif self.batch_first:
-            y = y.swapaxes(0, 1)
-        return y, unflatten([_gathered(parts, rows) for parts in zip(*ends)], starts[0][1])
+            return y[:, 0], state
+        return y.swapaxes(0, 1) if self.batch_first else y, state
 
-    def _run(
-        self, x: Value, starts: list[FlatState], lengths: Value
-    ) -> tuple[Value, list[list[Tensor]]]:
-        """The top layer's outputs, and each cell's final state."""
-        ends: list[list[Tensor]] = []
-        ys: list[Value] = []
-        for cell, (start, nesting) in zip(self.cells, starts):
+    def _run(self, x: Value, state: Any, lengths: Value, rows: Shape) -> tuple[Value, Any]:
+        """Run each cell over x, which is (steps, batch, features)."""
+        ends, y, count = [], x, len(self.cells)
+        for index, cell in enumerate(self.cells):
+            start, nesting = _initial_state(cell, x.shape[1], x.dtype)
+            if state is not None:
+                start = _share_of(state, index, (count, *rows), start, nesting)
             if self.recurrent_dropout and self.training:
                 step = with_recurrent_dropout(cell, start[0], self.recurrent_dropout)
             else:
                 step = self._steps.of(cell)
-            reverse = len(ys) == 1
-            state = unflatten(start, nesting)
-            state, y = mg.scan(
-                step, state, x, reverse=reverse, lengths=lengths, checkpoint=self.checkpoint
-            )
-            ends.append(flatten(state)[0])
-            ys.append(y)
-            if reverse or not self.bidirectional:  # this layer is done, and feeds the next
-                x, ys = mg.concat(ys, -1) if reverse else y, []
-                if self.dropout and self.training and cell is not self.cells[-1]:
-                    x = x * dropout_mask(x.shape, self.dropout, x.dtype)
-        return x, ends
 
-    def _shared_out(
-        self, state: Any, examples: list[Tensor], nesting: Nesting, rows: Shape
-    ) -> list[FlatState]:
-        """A caller's state, checked against one cell's own, and cut into one for each cell."""
-        if type(state) is list and len(examples) > 1:
-            state = tuple(state)
-        parts, count = flatten(state)[0], len(self.cells)
-        expected = [(count, *rows, *example.shape[1:]) for example in examples]
-        if [part.shape for part in parts] != expected:
-            raise ValueError(
-                f"expected the state as {describe(nesting)} of shape {_listed(expected)}, which is "
-                f"(layers × directions, {'batch, ' if rows else ''}size), "
-                f"but got {_listed([part.shape for part in parts])}"
+            reverse = self.bidirectional and index % 2 == 1
+            if index and not reverse:  # a new layer, which reads the one below
+                x = Dropout(self.dropout)(y) if self.dropout and self.training else y
+            first = unflatten(start, nesting)
+            last, outputs = mg.scan(
+                step, first, x, reverse=reverse, lengths=lengths, checkpoint=self.checkpoint
             )
-        pieces = []
-        for part, example in zip(parts, examples):
-            each = (part,) if count == 1 else mg.unstack(part)
-            pieces.append([reshaping(p.astype(example.dtype), shape=example.shape) for p in each])
-        return [([*own], nesting) for own in zip(*pieces)]
+            y = mg.concat([y, outputs], -1) if reverse else outputs
+            ends.append(flatten(last)[0])
+
+        final = []
+        for parts in zip(*ends):
+            whole = parts[0] if count == 1 else mg.stack(parts)
+            final.append(reshaping(whole, shape=(count, *rows, *parts[0].shape[1:])))
+        return y, unflatten(final, nesting)
 
     def torch_state(self) -> dict[str, Array]:
         """The weights under PyTorch's keys, such as weight_ih_l0."""
@@ -188,7 +163,7 @@ def _check_cell_class(cell: Any) -> None:
         raise TypeError(f"{cell.__name__} is a whole layer; pass a cell, such as LSTMCell")
 
 
-def _initial_state(cell: Cell, batch: int, dtype: DTypeLike) -> FlatState:
+def _initial_state(cell: Cell, batch: int, dtype: DTypeLike) -> tuple[list[Tensor], Nesting]:
     parts, nesting = flatten(cell.initial_state(batch))
     for i, part in enumerate(parts):
         if part.dtype != dtype and part.dtype.kind == "f":
@@ -196,14 +171,24 @@ def _initial_state(cell: Cell, batch: int, dtype: DTypeLike) -> FlatState:
     return parts, nesting
 
 
-def _gathered(parts: tuple[Tensor, ...], rows: Shape) -> Value:
-    """One part of the state, from all the cells: (cells, *rows, ...)."""
-    whole = parts[0] if len(parts) == 1 else mg.stack(parts)
-    return reshaping(whole, shape=(len(parts), *rows, *parts[0].shape[1:]))
-
-
-def _listed(shapes: list[Shape]) -> str:
-    return " and ".join(map(str, shapes))
+def _share_of(
+    state: Any, index: int, leading: Shape, examples: list[Tensor], nesting: Nesting
+) -> list[Tensor]:
+    """One cell's part of a caller's state, which must be `examples` under the `leading` axes."""
+    parts = flatten(tuple(state) if type(state) is list and len(examples) > 1 else state)[0]
+    share = []
+    for part, example in zip(parts, examples):
+        if part.shape == leading + example.shape[1:]:
+            own = reshaping(part if leading[0] == 1 else part[index], shape=example.shape)
+            share.append(own if own.dtype == example.dtype else own.astype(example.dtype))
+    if not len(share) == len(parts) == len(examples):
+        expected = " and ".join(str(leading + example.shape[1:]) for example in examples)
+        raise ValueError(
+            f"expected the state as {describe(nesting)} of shape {expected}, which is "
+            f"(layers × directions, {'batch, ' if leading[1:] else ''}size), "
+            f"but got {' and '.join(str(part.shape) for part in parts)}"
+        )
+    return share
 
 
 class RNN(Recurrent):
