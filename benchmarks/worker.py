@@ -1,0 +1,43 @@
+"""Times one library on some rows, in a process of its own. Reads and writes JSON."""
+
+import importlib
+import json
+import os
+import statistics
+import sys
+import time
+from pathlib import Path
+
+from equations import Row
+
+
+def megabytes(field):
+    """A figure from Linux's account of this process, such as VmHWM, its peak memory."""
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(status[field].split()[0]) / 1024
+
+
+def measure(trial, seconds):
+    def timed():
+        trial.between()
+        start = time.perf_counter()
+        result = trial.run()
+        return time.perf_counter() - start, result
+
+    before = megabytes("VmRSS")
+    first, result = timed()
+    check = trial.check(result)
+    del result
+    times, end = [], time.perf_counter() + seconds
+    while len(times) < 6 or time.perf_counter() < end:
+        times.append(timed()[0])
+    median = statistics.median(times[len(times) // 4 :])
+    peak = megabytes("VmHWM") - before
+    return {"time": median, "first": first - median, "megabytes": peak, "check": check}
+
+
+if __name__ == "__main__":
+    library, kind, threads, seconds, rows = json.load(sys.stdin)
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])  # JAX has no other switch
+    make = getattr(importlib.import_module(f"contenders.with_{library}"), kind)
+    json.dump([measure(make(Row(*row)), seconds) for row in rows], sys.stdout)
