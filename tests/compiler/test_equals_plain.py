@@ -1,11 +1,8 @@
 """Compiling changes nothing but rounding."""
 
-import numpy as np
 import pytest
 from generated import MOVES, GeneratedCell, assert_loops_agree, cells
 from hypothesis import given
-
-import minigrad as mg
 
 
 @given(cells())

@@ -101,6 +101,8 @@ def fixed_power(x: Val, exponent: float) -> Val:
     whole, half = divmod(abs(exponent), 1)
     factors = [x] * int(whole) + ([x.intrinsic("sqrt")] if half else [])
     product = functools.reduce(operator.mul, factors) if factors else x.like(1)
+    if half and exponent != 0.5:  # as C's pow has it
+        product = x.equals(-math.inf).choose(math.inf, product)
     return product if exponent >= 0 else 1 / product
 
 

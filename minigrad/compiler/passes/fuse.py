@@ -158,6 +158,8 @@ def _mark_stores(work: list[Work], waits_for: Dependencies) -> None:
         for statement, earlier_ones in waits_for.items()
         for earlier in earlier_ones
         if loop_of.get(earlier) is not loop_of.get(statement)
+        and earlier.target
+        and any(map(earlier.target.overlaps, touched(statement)))
     }
     for loop in loops:
         loop.stored = {

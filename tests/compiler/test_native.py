@@ -1,0 +1,214 @@
+"""Native code is accurate, stays in its memory, and serves other processors and threads."""
+
+import dataclasses
+import multiprocessing
+import os
+import platform
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from generated import GeneratedCell, assert_loops_agree, cells
+from hypothesis import given
+from hypothesis import strategies as st
+
+import minigrad as mg
+from minigrad import compiler, ops
+from minigrad.compiler import kernel, plan, run, schedule, workspace
+from minigrad.compiler.native import target
+from minigrad.compiler.native.functions import NATIVE
+
+RICH = GeneratedCell((("joined", 0, 1), ("gates", 0, 1), ("normalised", 0, 0)), width=37, batch=7)
+
+
+@pytest.fixture
+def fresh_caches():
+    def clear():
+        for cache in compiler.plan_for, plan.kernel_for, schedule._remembered:
+            cache.cache_clear()
+
+    clear()
+    yield
+    clear()
+
+
+@pytest.fixture
+def threads(monkeypatch, fresh_caches):
+    """Three threads, for however little work."""
+    monkeypatch.setattr(schedule, "_chosen_threads", 3)
+    monkeypatch.setattr(schedule, "WORTH_THREADS", 1)
+
+
+def natively(op, *arrays, **settings):
+    _, ys = mg.scan(lambda _, xs: (None, op(*xs, **settings)), None, tuple(a[None] for a in arrays))
+    return ys.numpy()[0]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("op", [mg.sigmoid, mg.tanh, mg.exp, mg.log, mg.log1p, mg.softplus])
+@np.errstate(all="ignore")
+def test_functions_are_accurate_relative_to_their_result(op, dtype):
+    info = np.finfo(dtype)
+    sizes = [np.geomspace(info.smallest_subnormal * 4, info.max / 4, 20_000, dtype=float)]
+    sizes += [np.linspace(0, 20, 20_000), np.linspace(0, np.log(info.max), 20_000)]
+    x = (np.concatenate(sizes) * [[1], [-1]]).astype(dtype).ravel()
+    exact = op(x.astype(np.longdouble)).astype(dtype)
+    np.testing.assert_allclose(natively(op, x), exact, rtol=4 * info.eps, atol=info.tiny)
+
+
+@pytest.mark.parametrize(
+    "op", [op for op in NATIVE if op not in (ops.both, ops.either, ops.invert, ops.cast)], ids=str
+)
+@np.errstate(all="ignore")
+def test_nan_and_infinity_propagate_as_in_numpy(op):
+    edges = np.float32([np.nan, np.inf, -np.inf, 0, 1, -1, 200, -200, 0.5])
+    inputs = {ops.where: 3, ops.clipping: 3}.get(op) or len(op.rules) or op.forward.nin
+    arrays = [grid.ravel() for grid in np.meshgrid(*[edges] * inputs)]
+    for settings in [{"exponent": p} for p in (0, 3, -2, 1.5)] if op is ops.fixed_power else [{}]:
+        expected = op(*arrays, **settings)
+        np.testing.assert_allclose(natively(op, *arrays, **settings), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("fold", [mg.max, mg.min, mg.sum])
+def test_one_nan_in_a_row_reaches_its_reduction(fold):
+    rows = np.where(np.eye(20, 19), np.nan, 1)
+    assert np.isnan(natively(fold, rows, axis=1)).tolist() == [True] * 19 + [False]
+
+
+GUARD = 4096
+
+
+def guarded(array, fill):
+    """A copy of `array` with a guard zone on each side, and those zones."""
+    memory = np.full(array.nbytes + 2 * GUARD, fill, np.uint8)
+    inner = memory[GUARD:-GUARD].view(array.dtype).reshape(array.shape)
+    inner[...] = array
+    return inner, (memory[:GUARD], memory[-GUARD:])
+
+
+@given(cells(), st.sampled_from([1, 3]))
+def test_nothing_outside_the_buffers_is_touched(cell, threads):
+    """All-ones bytes are NaN: reading a guard, or workspace that was never written, would show."""
+    zones, real_run = [], kernel.Kernel.run
+
+    def take(size):
+        memory, guards = guarded(np.full(size + workspace.SLACK, 255, np.uint8), 255)
+        zones.extend(guards)
+        return memory
+
+    def guarded_run(self, loop, order, saved, arrays):
+        copies = [guarded(array, 255) for array in arrays]
+        real_run(self, loop, order, saved, [copy for copy, _ in copies])
+        for array, (copy, guards) in zip(arrays, copies):
+            zones.extend(guards)
+            if array.tobytes() != copy.tobytes():
+                array[...] = copy
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(workspace, "take", take)
+        patch.setattr(workspace, "give_back", lambda memory: None)
+        patch.setattr(kernel.Kernel, "run", guarded_run)
+        patch.setattr(schedule, "_chosen_threads", threads)
+        patch.setattr(schedule, "WORTH_THREADS", 1)
+        assert_loops_agree(cell.results, cell.dtype)
+    assert all((zone == 255).all() for zone in zones)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"batch": 50, "steps": 20},  # rows shared out, over several chunks
+        {"batch": 5, "steps": 70, "lengths": (70, 0, 33, 69, 1), "reverse": True},
+        {"batch": 1, "steps": 140, "width": 200},  # columns shared out
+        {"batch": 2, "steps": 3, "width": 530},  # deeper than one block
+    ],
+)
+def test_threads_give_the_right_answer_and_the_same_bits_each_time(changes, threads):
+    cell = dataclasses.replace(RICH, **changes)
+    assert_loops_agree(cell.results)
+    for a, b in zip(cell.results(), cell.results()):
+        np.testing.assert_array_equal(a, b)
+
+
+def test_a_long_run_returns_to_python_often(monkeypatch):
+    calls, real_run = [], kernel.Kernel.run
+    monkeypatch.setattr(run, "SEGMENT_WORK", 100_000)
+    monkeypatch.setattr(kernel.Kernel, "run", lambda *given: calls.append(real_run(*given)))
+    cell = dataclasses.replace(RICH, steps=9, reverse=True, lengths=(0, 1, 2, 5, 7, 7, 3))
+    assert_loops_agree(cell.results)
+    assert len(calls) >= 8
+
+
+def test_calls_from_several_python_threads(threads):
+    jobs = [dataclasses.replace(RICH, seed=seed, steps=30) for seed in range(4)] * 5
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(GeneratedCell.results, jobs))
+    for cell, results in zip(jobs, together):
+        np.testing.assert_equal(results, cell.results())
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child(threads):
+    expected = RICH.results()
+    assert any(thread.name.startswith("minigrad") for thread in threading.enumerate())
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        np.testing.assert_equal(pool.apply_async(RICH.results).get(timeout=60), expected)
+
+
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="runs x86 code")
+@pytest.mark.parametrize(("cpu", "features"), [("haswell", "+avx2"), ("x86-64", "")])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_older_x86_processors(cpu, features, dtype, threads, monkeypatch):
+    if features not in target.host().features:
+        pytest.skip("this processor is older still")
+    older = target.Target(target.host().triple, cpu, features)
+    monkeypatch.setattr(target, "host", lambda: older)
+    moves = (*RICH.moves, ("logs", 0, 1), ("heads", 0, 1))
+    assert_loops_agree(dataclasses.replace(RICH, moves=moves, dtype=dtype).results, dtype)
+
+
+def test_aarch64_code_is_generated(fresh_caches, monkeypatch):
+    arm = target.Target("aarch64-unknown-linux-gnu", "generic", "+neon")
+    monkeypatch.setattr(target, "host", lambda: arm)
+    modules = []
+    monkeypatch.setattr(kernel.Kernel, "run", lambda _, loop, *rest: modules.append(loop.module))
+    with np.errstate(all="ignore"):
+        dataclasses.replace(RICH, dtype=np.float32).results()
+    for module in modules:
+        modules += module.libraries.difference(modules)
+    code = "".join(map(target.assembly, modules))
+    assert "fmla\tv" in code and ".4s" in code
+
+
+def test_lengths_batch_sizes_and_numbers_share_one_kernel(fresh_caches):
+    w = mg.tensor(np.eye(4), requires_grad=True)
+    for steps, batch, scale, lengths in (3, 4, 0.5, None), (9, 1, 2, None), (2, 2, 1.0, [1, 2]):
+        mask = np.ones((batch, 4))
+
+        def step(h, x, mask=mask, scale=scale):
+            return mg.tanh(h @ w * scale + x.reshape(len(h), 4)) * mask, None
+
+        mg.scan(step, np.ones((batch, 4)), np.ones((steps, batch, 2, 2)), lengths=lengths)
+    assert plan.kernel_for.cache_info().misses == 1
+
+
+def test_the_workspace_is_bounded(monkeypatch):
+    monkeypatch.setattr(workspace, "_idle", [[] for _ in range(64)])
+    monkeypatch.setattr(workspace, "_idle_bytes", 0)
+    for memory in [workspace.take(100 << 20) for _ in range(9)]:
+        workspace.give_back(memory)
+    assert 0 < sum(m.size for same in workspace._idle for m in same) <= workspace.MOST_BYTES
+
+
+def test_thread_count_follows_the_environment(monkeypatch):
+    monkeypatch.setattr(schedule, "_chosen_threads", None)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 4, 5}, raising=False)
+    for asked, expected in ("", 3), ("2,1", 2), ("16", 3), ("many", 3), ("0", 3):
+        monkeypatch.setenv("OMP_NUM_THREADS", asked)
+        assert mg.get_num_threads() == expected
+    mg.set_num_threads(5)
+    assert mg.get_num_threads() == 5
+    with pytest.raises(ValueError, match="from 1 up"):
+        mg.set_num_threads(0)

@@ -1,0 +1,239 @@
+"""A step that cannot be compiled says why, and behaves exactly as under `mg.eager()`."""
+
+import itertools
+import random
+import subprocess
+import sys
+import types
+from random import gauss
+
+import numpy as np
+import pytest
+
+import minigrad as mg
+from minigrad.models import Dropout
+
+calls = 0
+
+
+def reads_a_value(log):
+    return lambda h: h * 2 if h.sum() > 1 else h
+
+
+def reads_an_array(log):
+    return lambda h: h * float(h.numpy().max())
+
+
+def lets_a_tensor_escape(log):
+    return lambda h: log.append(h * 2) or h
+
+
+def lets_its_state_escape(log):
+    return lambda h: log.append(h) or h
+
+
+def appends_a_number(log):
+    return lambda h: log.append(1) or h * len(log)
+
+
+def counts_in_a_closure(log):
+    count = 0
+
+    def part(h):
+        nonlocal count
+        count += 1
+        return h / count
+
+    return part
+
+
+def counts_late(log):
+    """Its first recordings all match."""
+    count = {"steps": 0}
+
+    def part(h):
+        count["steps"] += 1
+        return h if count["steps"] < 4 else -h
+
+    return part
+
+
+def counts_in_a_global(log):
+    global calls
+    calls = 0
+
+    def part(h):
+        global calls
+        calls += 1
+        return h / calls
+
+    return part
+
+
+def counts_in_an_array(log):
+    count = np.zeros(1)
+    return lambda h: h / np.add(count, 1, out=count)
+
+
+def counts_in_an_attribute(log):
+    class Counter:
+        n = 0
+
+        def tick(self):
+            self.n += 1
+            return self.n
+
+    holder = types.SimpleNamespace(counter=Counter())
+    return lambda h: h / holder.counter.tick()
+
+
+def counts_in_a_class(log):
+    class Counter:
+        n = 0
+
+        def __call__(self, h):
+            Counter.n += 1
+            return h / Counter.n
+
+    return Counter()
+
+
+def takes_from_an_iterator(log):
+    numbers = itertools.count(1)
+    return lambda h: h / next(numbers)
+
+
+def draws_from_numpy(log):
+    np.random.seed(0)
+    np.random.randn()  # leaves a second number waiting, which the next call just picks up
+    return lambda h: h + np.random.randn()
+
+
+def draws_from_a_generator(log):
+    rng = np.random.default_rng(0)
+    return lambda h: h + rng.normal(size=h.shape)
+
+
+def draws_from_python(log):
+    random.seed(0)
+    return lambda h: h + random.random()
+
+
+def draws_by_another_name(log):
+    random.seed(0)
+    return lambda h: h + gauss(0, 1)
+
+
+def drops_out(log):
+    mg.manual_seed(0)
+    return Dropout(0.5)
+
+
+def sets_a_hook(log):
+    def part(h):
+        h.register_hook(lambda g: g.clip(-0.1, 0.1))
+        return h
+
+    return part
+
+
+def uses_an_op_of_its_own(log):
+    return mg.defop("sinh", np.sinh, lambda g, y, x: g * mg.sqrt(1 + y * y))
+
+
+def indexes_with_an_array(log):
+    return lambda h: h[:, [2, 0, 1]]
+
+
+def holds_a_scan(log):
+    return lambda h: mg.scan(lambda s, _: (mg.sin(s), None), h, steps=2)[0]
+
+
+def computes_in_half_precision(log):
+    return lambda h: h.astype(np.float16).astype(float)
+
+
+CAUSES = {
+    "reads the value": [reads_a_value, reads_an_array],
+    "escapes": [lets_a_tensor_escape, lets_its_state_escape],
+    "changes log": [appends_a_number],
+    "changes count": [counts_in_a_closure, counts_late, counts_in_an_array],
+    "global or class variable": [counts_in_a_global, counts_in_a_class],
+    "attribute of counter": [counts_in_an_attribute],
+    "iterator numbers": [takes_from_an_iterator],
+    "random": [draws_from_numpy, draws_from_a_generator, draws_from_python, draws_by_another_name],
+    "random numbers": [drops_out],
+    "hook": [sets_a_hook],
+    "sinh has no native form": [uses_an_op_of_its_own],
+    "indexing with an array": [indexes_with_an_array],
+    "another scan": [holds_a_scan],
+    "float16": [computes_in_half_precision],
+}
+
+
+@pytest.mark.parametrize("options", [{}, {"reverse": True, "lengths": [5, 2]}])
+@pytest.mark.parametrize(
+    ("cause", "make"), [(cause, make) for cause, makers in CAUSES.items() for make in makers]
+)
+def test_each_side_effect_happens_once_a_step(cause, make, options):
+    def results():
+        log, w = [], mg.tensor([0.3, -0.5, 0.8], requires_grad=True)
+        part = make(log)
+
+        def step(h, x):
+            h = mg.tanh(part(h * w + x)) + h
+            return h, h
+
+        _, ys = mg.scan(step, np.ones((2, 3)), np.linspace(0, 1, 30).reshape(5, 2, 3), **options)
+        (ys.sum() + sum(mg.sum(mg.sin(item)) for item in log)).backward()
+        return ys.tolist(), w.grad.tolist(), len(log)
+
+    with pytest.warns(mg.PlainLoopWarning, match=cause) as warned:
+        by_default = results()
+    assert warned[0].filename == __file__
+    with mg.eager():
+        assert by_default == results()
+
+
+def test_an_unseeded_generator_gives_new_noise_at_each_step():
+    with pytest.warns(mg.PlainLoopWarning, match="random"):
+        _, ys = mg.scan(lambda s, _: (s, s + np.random.default_rng().normal()), 0.0, steps=3)
+    assert len(set(ys.tolist())) == 3
+
+
+def test_random_numbers_that_only_made_the_weights_are_no_obstacle():
+    class Scaler:
+        def __init__(self):
+            self.rng = np.random.default_rng(0)
+            self.w = mg.tensor(self.rng.uniform(1, 2))
+
+        def step(self, s, _):
+            return s * self.w, None
+
+    scaler = Scaler()
+    assert mg.scan(scaler.step, 1.0, steps=2)[0].item() == scaler.w.item() ** 2
+
+
+def test_integers_stay_exact():
+    with pytest.warns(mg.PlainLoopWarning, match="int64"):
+        count, _ = mg.scan(lambda n, _: (n + 1, None), 2**60, steps=3)
+    assert count.item() == 2**60 + 3
+    with pytest.warns(mg.PlainLoopWarning, match="too large"):
+        last, _ = mg.scan(lambda _, x: (x, None), 0, np.array([1, 2**60 + 1]))
+    assert last.item() == 2**60 + 1
+
+
+def test_without_llvmlite_everything_takes_the_plain_loop():
+    program = """
+import sys; sys.modules["llvmlite"] = None
+import numpy as np, minigrad as mg
+from minigrad.models import LSTM
+lstm = LSTM(3, 128)
+y, _ = lstm(np.ones((4, 64, 3)))
+mg.cross_entropy(y, np.zeros((4, 64), int)).backward()
+mg.optim.Adam(lstm.parameters()).step()
+print(y.shape)
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout == "(4, 64, 128)\n", done.stderr
+    assert "llvmlite is not installed" in done.stderr
