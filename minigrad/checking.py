@@ -79,7 +79,7 @@ class _Nudge(NamedTuple):
 
     inputs: Array
     outputs: Array
-    rounding: Array
+    rounding: float  # how much of the outputs' move may be noise
 
 
 class _Check:
@@ -143,10 +143,11 @@ class _Check:
         for step in steps:
             above, below = (self._at(x, group, sign * step * direction) for sign in (1, -1))
             moved = np.isfinite(self.y.value) & (above != below)
-            if step is steps[0] or moved.any() or step.min() >= min(STEPS):
+            unit = step.max()
+            if moved.any() or step.min() >= min(STEPS):  # or else the step was rounded away
                 change = np.subtract(above, below, out=np.zeros(moved.shape), where=moved)
-                rounding = ROUNDING * np.where(moved, self.y.value, 0) / steps[0].max()
-                yield _Nudge(direction * step / step.max(), change / (2 * step.max()), rounding)
+                noise = ROUNDING * np.abs(self.y.value[moved]).max(initial=0) * moved.sum() ** 0.5
+                yield _Nudge(direction * step / unit, change / (2 * unit), noise / steps[0].max())
 
     def _at(self, x: Tensor, group: Array, shift: Array) -> Array:
         before, x.value = x.value, x.value.copy()
@@ -159,7 +160,7 @@ class _Check:
 
     def _agrees(self, g: Array, nudge: _Nudge) -> bool:
         allowed = self.atol + self.rtol * np.abs(g * nudge.inputs).max()
-        allowed += np.linalg.norm(self.weights * nudge.rounding)
+        allowed += nudge.rounding
         return bool(abs(g @ nudge.inputs - self.weights @ nudge.outputs) <= allowed < np.inf)
 
     def _failure(self, label: str, x: Tensor, place: Array) -> GradcheckError:
@@ -213,11 +214,11 @@ def _as_leaf(x: Value) -> Value:
 
 
 def _arguments(f: Callable[..., Any], given: Sequence[Value], own: Sequence[Value]) -> list[Value]:
-    """The inputs that f takes: all, or all but the modules, or the first few of those."""
+    """The inputs that f takes: all but the modules, or else all, or else the first few."""
     inside = {id(x) for x in [f, *f.parameters()]} if hasattr(f, "parameters") else set()
     offered = [i for i, x in enumerate(given) if id(x) not in inside]
     plain = [i for i in offered if not _is_module(given[i])]
-    for taken in [offered, *(plain[:count] for count in range(len(plain), -1, -1))]:
+    for taken in [plain, offered, *(plain[:count] for count in reversed(range(len(plain))))]:
         try:
             inspect.signature(f).bind(*taken)
         except TypeError:

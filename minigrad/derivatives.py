@@ -18,7 +18,7 @@ def backward(output: Tensor, gradient: Value = None) -> None:
     """Add the gradient of `output` to the `.grad` of each leaf behind it."""
     _require_graph(output)
     taken = set()
-    for x, g in walk([(output, _seed(output, gradient))]).items():
+    for x, g in walk([(output, seed_of(output, gradient))]).items():
         if x._grad is not None:
             g = x._grad + g
         elif g.base is not None or id(g) in taken:  # every `.grad` is an array of its own
@@ -110,14 +110,14 @@ def pull_back(
     output: Tensor, inputs: Sequence[Tensor], gradient: Value, create_graph: bool = False
 ) -> list[Tensor]:
     """`grad` without its checks: an output that was not recorded gives zeros."""
-    seed = _seed(output, gradient, create_graph)
+    seed = seed_of(output, gradient, create_graph)
     with switched("grad", create_graph or mode.grad):
         found = walk([(output, seed)], inputs, create_graph=create_graph)
     gradients = (found[x] if x in found else np.zeros(x.shape, x.dtype) for x in inputs)
     return [g if isinstance(g, Tensor) else Tensor(np.asarray(g)) for g in gradients]
 
 
-def _seed(output: Tensor, gradient: Value, create_graph: bool = False) -> Value:
+def seed_of(output: Tensor, gradient: Value, create_graph: bool = False) -> Value:
     """The gradient that a walk starts from."""
     if gradient is None:
         if output.size != 1:

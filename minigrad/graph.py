@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-import math
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -95,7 +95,7 @@ class Op:
         self.joint = joint
         self.hint = hint  # what to tell someone whose inputs do not fit
         self.moves = moves  # it only moves values, so a NaN may pass: padding is often NaN
-        self.most_inputs = getattr(forward, "nin", math.inf)  # a ufunc would write into one more
+        self.most_inputs = getattr(forward, "nin", sys.maxsize)  # a ufunc overwrites one more
         self.differentiable = joint is not None or any(rules)
 
     def __repr__(self) -> str:
@@ -108,7 +108,7 @@ class Op:
             if isinstance(x, Tensor):
                 break
         else:
-            return self.forward(*inputs, **settings)
+            return self.forward(*inputs, **settings) if settings else self.forward(*inputs)
         if mode.recording is not None:
             return mode.recording.record(self, inputs, settings)
 
@@ -125,7 +125,7 @@ class Op:
                 return self(*map(operand, inputs), **settings)
 
         try:
-            result = self.forward(*values, **settings)
+            result = self.forward(*values, **settings) if settings else self.forward(*values)
         except ValueError as error:
             shapes = ", ".join(str(np.shape(value)) for value in values)
             asked = "".join(f" with {name}={value}" for name, value in settings.items())

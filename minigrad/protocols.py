@@ -68,7 +68,7 @@ def call(function: Any, args: tuple[Value, ...], options: dict[str, Any]) -> Val
 @functools.cache
 def _takes(function: Callable[..., Value], count: int, *names: str) -> bool:
     if isinstance(function, Op):
-        return not names
+        return not names and (function is not ops.where or count == 3)
     try:
         inspect.signature(function).bind(*range(count), **dict.fromkeys(names))
     except TypeError:

@@ -24,6 +24,10 @@ Value: TypeAlias = Any  # a tensor, an array or a number: ops give back the kind
 Hook: TypeAlias = Callable[[Value], Value | None]
 
 NUMBERS = frozenset({bool, int, float})  # these stay as they are, so as not to widen float32
+_NO_ASSIGNMENT = (
+    "tensors do not support item assignment; build a new one with mg.where, mg.concat or "
+    "mg.stack, or replace a parameter's values with .assign(array)"
+)
 
 
 @dataclass
@@ -312,10 +316,7 @@ class Tensor:
     __iadd__ = __isub__ = __imul__ = __itruediv__ = __ipow__ = __imatmul__ = _in_place
 
     def __setitem__(self, key: Any, value: Value) -> NoReturn:
-        raise TypeError(
-            "tensors do not support item assignment; build a new one with mg.where, mg.concat or "
-            "mg.stack, or replace a parameter's values with .assign(array)"
-        )
+        raise TypeError(_NO_ASSIGNMENT)
 
     # Python's and NumPy's protocols
 
@@ -353,6 +354,8 @@ class Tensor:
         return np.array(mg.protocols.leave_graph(self, "making an array"), dtype, copy=copy)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Value, **options: Any) -> Value:
+        if method == "at" and isinstance(args[0], Tensor):  # it writes even to a read-only array
+            raise TypeError(_NO_ASSIGNMENT)
         function = ufunc if method == "__call__" else getattr(ufunc, method)
         return mg.protocols.call(function, args, options)
 

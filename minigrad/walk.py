@@ -100,13 +100,14 @@ def apply_rules(
     if create_graph:
         y, inputs = node.outputs(), [_for_recording(*pair) for pair in zip(node.inputs, inputs)]
 
-    joint = op.joint(g, y, *inputs, **node.settings) if op.joint else None
+    arguments, settings = (g, y, *inputs), node.settings
+    joint = op.joint(*arguments, **settings) if op.joint else None
     gradients = []
     for i in wanted:
         if joint is not None:
             gradient = joint[i]
         elif i < len(op.rules) and (rule := op.rules[i]):
-            gradient = rule(g, y, *inputs, **node.settings)
+            gradient = rule(*arguments, **settings) if settings else rule(*arguments)
         else:
             continue
         if gradient is None:

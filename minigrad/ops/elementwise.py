@@ -31,7 +31,7 @@ abs = Op("abs", np.abs, lambda g, y, x: g * sign(x))
 
 @np.errstate(over="ignore", under="ignore")  # exp(−x) = ∞ gives the right answer, 0
 def _sigmoid(x: Value) -> Value:
-    return np.reciprocal(np.exp(np.negative(as_float(x))) + 1)
+    return np.reciprocal(np.exp(-as_float(x)) + 1.0)
 
 
 @np.errstate(under="ignore")

@@ -4,6 +4,7 @@ Index arrays are inputs of the node. The rest of the key is a setting, in a form
 a slice is `(start, stop, step)`, and `ARRAY` marks the place of the next index array.
 """
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -32,11 +33,18 @@ def add_at(total: Array, values: Array, *arrays: Array, key: Key) -> Array:
     elif values.size < 1024 or not total.flags.c_contiguous:
         np.add.at(total, picked, values)
     else:  # `add.at` is only fast on flat arrays
-        places = np.zeros(values.shape, np.intp)
-        for along, stride in zip(np.indices(total.shape, sparse=True), total.strides):
-            places += np.broadcast_to(along * (stride // total.itemsize), total.shape)[picked]
-        np.add.at(total.reshape(-1), places.reshape(-1), values.reshape(-1))
+        np.add.at(total.reshape(-1), _places(total.shape, picked).reshape(-1), values.reshape(-1))
     return total
+
+
+def _places(shape: Shape, picked: Key) -> Value:
+    """Where each picked element is in the flattened array."""
+    if not all(isinstance(k, np.ndarray) and k.dtype.kind == "i" for k in picked):
+        return np.arange(math.prod(shape)).reshape(shape)[picked]
+    # Whole rows, as in an embedding, whose table may be far larger than what is picked.
+    rows = np.ravel_multi_index(picked, shape[: len(picked)], mode="wrap")
+    width = math.prod(shape[len(picked) :])
+    return rows if width == 1 else np.add.outer(rows * width, np.arange(width))
 
 
 def _scatter(values: Array, *arrays: Array, key: Key, shape: Shape) -> Array:

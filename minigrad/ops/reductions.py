@@ -102,11 +102,12 @@ def cumsum(x: Value, axis: int | None = None) -> Value:
 
 def sum_to(g: Value, shape: Shape) -> Value:
     """Undo broadcasting: add up the copies that stretched `shape` into the shape of g."""
+    if g.shape[1:] == shape and g.dtype.char != "e":  # the usual case: a bias, and not float16
+        return g.sum(0)
     extra = g.ndim - len(shape)
-    if g.shape[extra:] == shape:  # the usual case, a bias
-        return summing(g, axis=tuple(range(extra)), keepdims=False)
     stretched = [extra + i for i, n in enumerate(shape) if n != g.shape[extra + i]]
-    return reshaping(summing(g, axis=(*range(extra), *stretched), keepdims=False), shape=shape)
+    total = summing(g, axis=(*range(extra), *stretched), keepdims=False)
+    return reshaping(total, shape=shape) if stretched else total
 
 
 # The softmax family. Their forwards are written in ops too, so the compiler can look inside.
@@ -139,7 +140,7 @@ def _softmax(x: Value, axis: Shape) -> Value:
     return weights / summing(weights, axis=axis, keepdims=True)
 
 
-@np.errstate(under="ignore")
+@np.errstate(divide="ignore", under="ignore")
 def _log_softmax(x: Value, axis: Shape) -> Value:
     shifted = x - _peak(x, axis)
     return shifted - log(summing(exp(shifted), axis=axis, keepdims=True))

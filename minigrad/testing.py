@@ -1,0 +1,224 @@
+"""Hypothesis strategies and ready properties, for your own ops and cells. Needs `hypothesis`.
+
+>>> from minigrad.testing import check_op
+>>> sinh = mg.defop("sinh", np.sinh, lambda g, y, x: g * mg.sqrt(1 + y * y))
+>>> check_op(sinh, reference=np.sinh)
+"""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as npst
+from hypothesis.strategies import DataObject, DrawFn, SearchStrategy
+
+from minigrad.checking import gradcheck
+from minigrad.derivatives import pull_back
+from minigrad.graph import Op
+from minigrad.loops.nesting import flatten, unflatten
+from minigrad.loops.scan import scan
+from minigrad.modes import eager
+from minigrad.tensors import Array, Axes, Shape, Tensor, Value, as_tensor, tensor
+
+Function = Callable[..., Any]
+
+
+# Strategies
+
+
+def shapes(min_dims: int = 0, max_dims: int = 3, min_side: int = 0) -> SearchStrategy[Shape]:
+    """Small shapes. By default some are 0-d, and a few are empty."""
+    sides = st.sampled_from([n for n in (2, 3, 1, 2, 3, 1, 4, 0) if n >= min_side] or [min_side])
+    return st.lists(sides, min_size=min_dims, max_size=max_dims).map(tuple)
+
+
+@st.composite
+def broadcastable_shapes(draw: DrawFn, count: int = 2) -> list[Shape]:
+    """Shapes that broadcast together: each is a common one with axes dropped or set to 1."""
+    common = draw(shapes())
+    tails = [common[draw(st.integers(0, len(common))) :] for _ in range(count)]
+    return [tuple(draw(st.sampled_from([n, n, 1])) for n in tail) for tail in tails]
+
+
+@st.composite
+def arrays(
+    draw: DrawFn,
+    shape: Shape | SearchStrategy[Shape] | None = None,
+    low: float = -2,
+    high: float = 2,
+) -> Array:
+    """float64 arrays with values in general position: no ties, and none on a kink such as 0.
+
+    Finite differences mean nothing at a kink, and that is just where Hypothesis's own floats go.
+    """
+    if not isinstance(shape, tuple):
+        shape = draw(shapes() if shape is None else shape)
+    # The count keeps the arrays of one example apart, though their seeds all shrink to 0.
+    count = next(draw(st.shared(st.builds(itertools.count), key="minigrad.testing.arrays")))
+    return np.random.default_rng([draw(st.integers(0, 2**16)), count]).uniform(low, high, shape)
+
+
+@st.composite
+def broadcastable_arrays(
+    draw: DrawFn, count: int = 2, low: float = -2, high: float = 2
+) -> list[Array]:
+    """Arrays that broadcast together."""
+    return [draw(arrays(shape, low, high)) for shape in draw(broadcastable_shapes(count))]
+
+
+def axes(ndim: int) -> SearchStrategy[Axes]:
+    """Whatever `axis=` takes: None, an axis or a tuple of axes, counted from either end."""
+    single = st.integers(-ndim, ndim - 1) if ndim else st.nothing()
+    return st.one_of(single, st.none(), npst.valid_tuple_axes(ndim))
+
+
+@st.composite
+def keys(draw: DrawFn, shape: Shape) -> Any:
+    """Keys for `x[key]`: basic ones, masks, and integer arrays with repeats, among slices."""
+    kind = draw(st.sampled_from(["arrays", "basic", "mask"] if shape else ["basic"]))
+    if kind == "basic":
+        return draw(npst.basic_indices(shape, allow_newaxis=True))
+    if kind == "mask":
+        first = draw(st.integers(0, len(shape) - 1))
+        last = draw(st.integers(first + 1, len(shape)))
+        return (*[slice(None)] * first, draw(arrays(shape[first:last])) > 0)
+    key: list[Any] = []
+    for n, picked in zip(shape, draw(broadcastable_shapes(len(shape)))):
+        if n and draw(st.sampled_from([True, True, False])):
+            key.append(draw(npst.arrays(np.intp, picked, elements=st.integers(-n, n - 1))))
+        else:
+            key.append(draw(st.slices(n)))
+    return tuple(key)
+
+
+# Properties
+
+
+def check_op(
+    f: Function,
+    *inputs: Shape | SearchStrategy[Any],
+    reference: Function | None = None,
+    order: int = 2,
+) -> None:
+    """Run `check_call` on generated inputs: give a shape or a strategy for each.
+
+    With none given, `f` gets arrays that broadcast together, as an element-wise op takes.
+    """
+    each = [arrays(x) if isinstance(x, tuple) else x for x in inputs]
+    examples = st.tuples(*each) if each else broadcastable_arrays(_count_inputs(f))
+
+    @_unhurried
+    @given(examples)
+    def holds(inputs: Sequence[Value]) -> None:
+        check_call(f, inputs, reference, order)
+
+    holds()
+
+
+def check_call(
+    f: Function, inputs: Sequence[Value], reference: Function | None = None, order: int = 2
+) -> None:
+    """Assert that `f(*inputs)` is right, for one example.
+
+    Its values, shapes and dtypes are those of the NumPy function `reference`, and its derivatives
+    pass `gradcheck`. It changes no input, and each `.grad` is an array of its own.
+    """
+    leaves = [tensor(x, x.dtype.kind == "f") if isinstance(x, np.ndarray) else x for x in inputs]
+    pairs = [(x, leaf) for x, leaf in zip(inputs, leaves) if isinstance(x, np.ndarray)]
+    outputs = _parts(f(*leaves))
+    if reference is not None:
+        for y, expected in zip(outputs, _parts(reference(*inputs)), strict=True):
+            _assert_close(y, expected, "the result differs from the reference")
+
+    made = [y.value.copy() for y in outputs]
+    seeds = [np.ones(y.shape, y.dtype) for y in outputs]
+    for y, seed in zip(outputs, seeds):
+        if y.requires_grad:
+            y.backward(seed)
+    for before, now in [*pairs, *zip(made, outputs)]:
+        np.testing.assert_array_equal(now.value, before, "a value was changed in place")
+    held = [*seeds, *(y.value for y in outputs), *(leaf.value for _, leaf in pairs)]
+    for gradient in (leaf.grad for _, leaf in pairs if leaf.grad is not None):
+        if any(np.shares_memory(gradient, other) for other in held):
+            raise AssertionError("a gradient shares its memory with another array")
+        held.append(gradient)
+
+    if any(y.dtype.kind == "f" for y in outputs):
+        gradcheck(f, _with_gradients(f, leaves), order)
+
+
+def check_cell(cell: Function, order: int = 1, **options: Any) -> None:
+    """Check `cell(input_size, hidden_size, **options)` over generated sizes, weights and states.
+
+    Its gradients through time pass `gradcheck`, and its compiled loop equals the plain one.
+    """
+    sizes = st.integers(1, 3)
+
+    @_unhurried
+    @given(sizes, sizes.map(lambda n: n + 1), sizes, sizes, st.data())
+    def holds(input_size: int, hidden_size: int, batch: int, steps: int, data: DataObject) -> None:
+        def leaf(value: Array) -> Tensor:
+            return tensor(value, requires_grad=True)
+
+        own = cell(input_size, hidden_size, **options)
+        for weight in own.parameters():  # a weight that starts at 0 or 1 would hide mistakes
+            weight.value = data.draw(arrays(weight.shape, -0.8, 0.8))
+        parts, nesting = flatten(own.initial_state(batch))
+        state = [
+            leaf(s.value + data.draw(arrays(s.shape, 0, 0.5))) if s.dtype.kind == "f" else s
+            for s in parts
+        ]
+        xs = leaf(data.draw(arrays((steps, batch, input_size))))
+        leaves = [x for x in (xs, *state, *own.parameters()) if x.requires_grad]
+
+        def run() -> list[Tensor]:
+            return flatten(scan(own.step, unflatten(state, nesting), xs))[0]
+
+        def results() -> list[Tensor]:
+            outputs = run()
+            loss = sum((y * y).sum() for y in outputs if y.requires_grad)
+            return outputs + pull_back(as_tensor(loss), leaves, None)
+
+        with eager():
+            plain = results()
+        for y, expected in zip(results(), plain, strict=True):
+            _assert_close(y, expected, "the compiled loop differs from the plain one")
+        gradcheck(run, leaves, order)
+
+    holds()
+
+
+def _unhurried(test: Callable[[], None]) -> Callable[[], None]:
+    """The current profile, without its clocks: an example may have to compile."""
+    return settings(deadline=None, suppress_health_check=list(HealthCheck))(test)
+
+
+def _count_inputs(f: Function) -> int:
+    if isinstance(f, Op):
+        return len(f.rules)
+    parameters = inspect.signature(f).parameters.values()
+    return sum(p.default is p.empty and p.kind != p.VAR_KEYWORD for p in parameters)
+
+
+def _with_gradients(f: Function, inputs: Sequence[Value]) -> list[Value]:
+    """An input whose rule is None is held fixed."""
+    rules = f.rules if isinstance(f, Op) else ()
+    fixed = {i for i, rule in enumerate(rules) if rule is None}
+    return [as_tensor(x).detach() if i in fixed else x for i, x in enumerate(inputs)]
+
+
+def _parts(result: Any) -> list[Tensor]:
+    return flatten(tuple(result) if isinstance(result, list) else result)[0]
+
+
+def _assert_close(actual: Tensor, expected: Tensor, message: str) -> None:
+    tolerance = 1e-10 if actual.dtype.itemsize == 8 else 1e-5
+    np.testing.assert_allclose(
+        actual.value, expected.value, tolerance, tolerance / 100, err_msg=message, strict=True
+    )
