@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from minigrad.modes import mode
 from minigrad.tensors import NUMBERS, Notes, Tensor, Value, to_array
@@ -135,7 +136,7 @@ class Op:
             check_finite(self.name, mode.step, values, result, self.moves or type(result) is tuple)
 
         tracked = self.differentiable if wanted else False
-        if type(result) is not np.ndarray:
+        if type(result) is not ndarray:
             if type(result) is not tuple:
                 result = np.asarray(result)
             elif mode.grad:  # even with no gradient: figures find a loop by its unstacked input

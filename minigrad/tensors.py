@@ -223,7 +223,7 @@ class Tensor:
 
     @property
     def T(self) -> Value:
-        return self.transpose()
+        return mg.transpose(self)
 
     def transpose(self, *axes: Any) -> Value:
         return mg.transpose(self, axes[0] if len(axes) == 1 else axes or None)

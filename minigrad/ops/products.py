@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from numpy import ndarray
 
 import minigrad as mg  # for the compiler, which is built on this module
 from minigrad.graph import Op
@@ -13,10 +14,11 @@ _LARGE = 1 << 19  # multiply-adds; BLAS would start its threads at about this si
 
 
 def _product(a: Value, b: Value) -> Value:
-    a, b = np.asarray(a), np.asarray(b)
-    if a.ndim == b.ndim == 2 and len(a) * b.size >= _LARGE:
-        return mg.compiler.large.matmul(a, b)
+    if type(a) is not ndarray or type(b) is not ndarray:
+        a, b = np.asarray(a), np.asarray(b)
     if a.ndim <= 2 and b.ndim <= 2 and a.size > 1 and b.size > 1:
+        if len(a) * b.size >= _LARGE and a.ndim == b.ndim == 2:
+            return mg.compiler.large.matmul(a, b)
         return a.dot(b)  # the same, with half the overhead; but it takes one element as a number
     if a.ndim > 2 and b.ndim == 2:  # one large product is faster than a stack of small ones
         return _product(_rows(a), b).reshape(*a.shape[:-1], b.shape[1])
@@ -36,6 +38,8 @@ def _left_rule(g: Value, y: Value, a: Value, b: Value) -> Value:
 
 
 def _right_rule(g: Value, y: Value, a: Value, b: Value) -> Value:
+    if a.ndim == b.ndim == 2:
+        return matmul(a.T, g)
     if b.ndim == 1:
         return matmul(g.reshape(-1), _rows(a))
     if a.ndim == 1:
