@@ -59,7 +59,7 @@ def _reflected(name: str) -> Callable[[Tensor, Value], Value]:
 
 def _ungraded(name: str) -> Callable[..., Tensor]:
     """An array's method whose results, positions or booleans, have no gradient to lose."""
-    return lambda self, *args, **options: as_tensor(getattr(self.value, name)(*args, **options))
+    return lambda self, *args, **options: as_tensor(getattr(self.numpy(), name)(*args, **options))
 
 
 class Tensor:
@@ -100,6 +100,8 @@ class Tensor:
 
     def numpy(self) -> Array:
         """The values, read-only and outside the graph."""
+        if mode.recording is not None:
+            mode.recording.peeked = True
         return read_only(self.value)
 
     def item(self) -> Any:
@@ -108,10 +110,10 @@ class Tensor:
                 f"expected one element, but this tensor has shape {self.shape}; "
                 "index or reduce it, or use .numpy()"
             )
-        return self.value.item()
+        return self.numpy().item()
 
     def tolist(self) -> Any:
-        return self.value.tolist()
+        return self.numpy().tolist()
 
     def assign(self, data: Value) -> None:
         """Give a parameter new values, of the same shape. Existing graphs keep the old ones."""
@@ -338,7 +340,7 @@ class Tensor:
         return int(self.item())
 
     def __index__(self) -> int:
-        return self.value.__index__()
+        return self.numpy().__index__()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle is a new leaf with the same values, name and `.grad`, and no hooks."""
@@ -363,7 +365,7 @@ class Tensor:
         return mg.protocols.call(function, args, options)
 
     def __repr__(self) -> str:
-        facts = [np.array2string(self.value, separator=", ", prefix="tensor(")]
+        facts = [np.array2string(self.numpy(), separator=", ", prefix="tensor(")]
         if self.size == 0 or self.size > np.get_printoptions()["threshold"]:
             facts.append(f"shape={self.shape}")
         if self.dtype not in (np.float64, np.int64, np.bool_):

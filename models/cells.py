@@ -152,13 +152,11 @@ class GRUCell(Cell):
     def initial_state(self, batch: int) -> Tensor:
         return _zeros(batch, self.W_nh)
 
-    def step(self, h: Value, x: Value, dropout_mask: Value = None) -> tuple[Value, Value]:
-        # Recurrent dropout hides units from the gates. It must not touch the h that is carried on.
-        seen = h if dropout_mask is None else h * dropout_mask
-        hx = mg.concat([seen, x], -1)
+    def step(self, h: Value, x: Value) -> tuple[Value, Value]:
+        hx = mg.concat([h, x], -1)
         r = mg.sigmoid(hx @ self.W_r.T + self.b_r).named("reset")
         z = mg.sigmoid(hx @ self.W_z.T + self.b_z).named("update")
-        n = mg.tanh(x @ self.W_nx.T + self.b_nx + r * (seen @ self.W_nh.T + self.b_nh))
+        n = mg.tanh(x @ self.W_nx.T + self.b_nx + r * (h @ self.W_nh.T + self.b_nh))
         h = ((1 - z) * n.named("candidate") + z * h).named("h")
         return h, h
 

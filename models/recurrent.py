@@ -9,12 +9,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 import minigrad as mg
+from minigrad.loops.body import Step
 from minigrad.loops.nesting import Nesting, describe, flatten, unflatten
 from minigrad.models import pytorch
 from minigrad.models.cells import Cell, GRUCell, LSTMCell, RNNCell
-from minigrad.models.layers import Dropout, features
+from minigrad.models.layers import Dropout, dropout_mask, features
 from minigrad.models.module import Module, check_probabilities, check_sizes
-from minigrad.models.steps import KnownSteps, with_recurrent_dropout
+from minigrad.models.recurrent_dropout import with_mask
 from minigrad.ops import reshaping
 from minigrad.tensors import Array, Shape, Tensor, Value
 
@@ -61,7 +62,6 @@ class Recurrent(Module):
         self.batch_first, self.bidirectional = batch_first, bidirectional
         self.dropout, self.recurrent_dropout = dropout, recurrent_dropout
         self.checkpoint = checkpoint
-        self._steps = KnownSteps()
 
         self.cells: list[Cell] = []
         for _ in range(num_layers):
@@ -126,10 +126,10 @@ class Recurrent(Module):
             start, nesting = _initial_state(cell, x.shape[1], x.dtype)
             if state is not None:
                 start = _share_of(state, index, (count, *rows), start, nesting)
+            step: Step = cell.step
             if self.recurrent_dropout and self.training:
-                step = with_recurrent_dropout(cell, start[0], self.recurrent_dropout)
-            else:
-                step = self._steps.of(cell)
+                mask = dropout_mask(start[0].shape, self.recurrent_dropout, start[0].dtype)
+                step = with_mask(step, Tensor(mask))
 
             reverse = self.bidirectional and index % 2 == 1
             if index and not reverse:  # a new layer, which reads the one below

@@ -7,6 +7,7 @@ from minigrad.tensors import Tensor, Value, as_tensor
 
 Nesting = Any  # None, LEAF, or (the container's type, its items' nestings)
 LEAF = "tensor"
+_ONLY_TENSORS = {Tensor}
 
 
 def flatten(nest: Value) -> tuple[list[Tensor], Nesting]:
@@ -17,6 +18,8 @@ def flatten(nest: Value) -> tuple[list[Tensor], Nesting]:
         return [], None
     if not isinstance(nest, tuple):
         return [as_tensor(nest)], LEAF
+    if _ONLY_TENSORS.issuperset(map(type, nest)):
+        return [*nest], (type(nest), (LEAF,) * len(nest))
     leaves, nestings = [], []
     for item in nest:
         found, nesting = flatten(item)
@@ -26,7 +29,11 @@ def flatten(nest: Value) -> tuple[list[Tensor], Nesting]:
 
 
 def unflatten(leaves: Sequence[Value], nesting: Nesting) -> Value:
-    return leaves[0] if nesting is LEAF else _rebuild(iter(leaves), nesting)
+    if nesting is LEAF:
+        return leaves[0]
+    if nesting == (tuple, (LEAF,) * len(leaves)):
+        return tuple(leaves)
+    return _rebuild(iter(leaves), nesting)
 
 
 def _rebuild(leaves: Iterator[Value], nesting: Nesting) -> Value:

@@ -6,7 +6,7 @@ on arrays or on tensors.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -33,6 +33,9 @@ class Instruction(NamedTuple):
         return result if type(result) is tuple else (result,)
 
 
+Rewriter = Callable[[Instruction, list[Value]], Value]
+
+
 @dataclass(frozen=True)
 class Program:
     """`specs` has an entry for each slot. `constants` are the slots of what was closed over."""
@@ -48,19 +51,29 @@ class Program:
     def inputs(self) -> tuple[int, ...]:
         return self.arguments + self.constants
 
-    def evaluate(self, inputs: Sequence[Value]) -> dict[int, Value]:
-        """The value of every slot, given the arguments and then the constants."""
+    def evaluate(
+        self, inputs: Sequence[Value], rewriter: Rewriter | None = None
+    ) -> dict[int, Value]:
+        """The value of every slot, given the arguments and then the constants.
+
+        A `rewriter` sees each instruction first, and may return results to stand in for its own.
+        """
         values = dict(zip(self.inputs, inputs, strict=True))
         for instruction in self.instructions:
-            results = instruction.run(*(values[slot] for slot in instruction.inputs))
-            values.update(zip(instruction.outputs, results))
+            operands = [values[slot] for slot in instruction.inputs]
+            results = rewriter(instruction, operands) if rewriter else None
+            if results is None:
+                results = instruction.run(*operands)
+            values.update(
+                zip(instruction.outputs, results if type(results) is tuple else [results])
+            )
         for slot, name in self.names:
             if isinstance(values[slot], Tensor):
                 values[slot].named(name)
         return values
 
-    def __call__(self, *inputs: Value) -> list[Value]:
-        values = self.evaluate(inputs)
+    def __call__(self, *inputs: Value, rewriter: Rewriter | None = None) -> list[Value]:
+        values = self.evaluate(inputs, rewriter)
         return [values[slot] for slot in self.outputs]
 
     def __hash__(self) -> int:

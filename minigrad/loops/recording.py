@@ -76,24 +76,29 @@ class Recording:
         self.outputs: tuple[int, ...] = ()
         self.names: dict[int, str] = {}
         self.obstacle: str | None = None  # why it was abandoned
+        self.copies: set[int] = set()  # the slots of constants that came as arrays
+        self.peeked = False  # whether the value of a closed-over tensor was read
         self.escaped = False  # whether a placeholder outlived the call
         self._real_arguments = real_arguments
         self._real: dict[int, Value] = {}
         self._closed_over: dict[int, int] = {}  # from a tensor's id to its slot
-        self._grad = mode.grad
+        self._grad, self._outer = mode.grad, mode.recording
         self._link: Any = None
 
     def call(self, function: Callable[..., Sequence[Value]]) -> Sequence[Value] | None:
         """Record `function`. If that was abandoned on the way, return its real results."""
         link = self._link = Link(self)
-        outer, mode.recording = mode.recording, self
+        mode.recording = self
         try:
             results = function(*[Placeholder(link, *pair) for pair in enumerate(self.specs)])
             if self.obstacle is not None:
                 return results
             self.outputs = tuple(map(self.slot_of, results))
         finally:
-            mode.recording, self._link = outer, None
+            outer, self._link = self._outer, None
+            mode.recording = outer if outer and outer.obstacle is None else None
+            if outer and self.peeked:
+                outer.peeked = True
         placeholders = weakref.ref(link)
         del link, results
         self.escaped = placeholders() is not None
@@ -132,7 +137,9 @@ class Recording:
         if type(x) in NUMBERS:
             self.specs.append(Spec((), type(x)))
         else:
-            x = operand(x)
+            if not isinstance(x, Tensor):
+                x = operand(x)
+                self.copies.add(slot)
             if self._closed_over.setdefault(id(x), slot) != slot:
                 return self._closed_over[id(x)]
             self.specs.append(Spec(x.value.shape, x.value.dtype))
@@ -151,6 +158,8 @@ class Recording:
             self.obstacle = obstacle
             if mode.recording is self:
                 mode.recording = None
+            if self._outer:
+                self._outer.abandon(obstacle)
             with switched("grad", self._grad):
                 self._real = self.program().evaluate(
                     [*self._real_arguments(), *self.constants.values()]

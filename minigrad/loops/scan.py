@@ -5,48 +5,26 @@ from __future__ import annotations
 import operator
 import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from minigrad import compiler
+from minigrad import compiler, ops
 from minigrad.loops.body import Body, Step
 from minigrad.loops.compiled import compiled, unroll
-from minigrad.loops.nesting import Nesting, flatten, unflatten
+from minigrad.loops.nesting import flatten, unflatten
 from minigrad.loops.plain import Course, PlainLoop
-from minigrad.loops.program import Program, Spec
-from minigrad.loops.purity import Surroundings
+from minigrad.loops.program import Spec
 from minigrad.loops.recording import Recording
+from minigrad.loops.reuse import remember, remembered
+from minigrad.loops.surroundings import DRAWS, Surroundings
 from minigrad.modes import mode, switched
-from minigrad.tensors import Array, Tensor, Value, as_tensor
-
-_MOST_SHAPES = 128  # that a FixedStep remembers
+from minigrad.seeding import generator
+from minigrad.tensors import Array, Tensor, as_tensor
 
 
 class PlainLoopWarning(UserWarning):
     """A step could not be compiled. The results are the same, but slower."""
-
-
-class _Recorded(NamedTuple):
-    program: Program
-    constants: list[Value]
-    dtypes: list[Any]
-    y_nesting: Nesting
-
-
-class FixedStep:
-    """A step whose owner vouches that it is pure, and always reads the same tensors and numbers.
-
-    `scan` then records it once for each shape, not at every call. Make a new one when anything
-    that it reads is replaced; new values in the same parameter are fine.
-    """
-
-    def __init__(self, step: Step) -> None:
-        self.step = step
-        self.known: dict[Any, _Recorded] = {}
-
-    def __call__(self, state: Any, x: Any) -> tuple[Any, Any]:
-        return self.step(state, x)
 
 
 def scan(
@@ -81,18 +59,20 @@ def scan(
     body = Body(step, states, state_nesting, x_nesting, course)
 
     if steps == 0:
-        blank = [Tensor(np.zeros(x.shape[1:], x.dtype)) for x in sequences]
-        ys = body(*states, *blank)[len(states) :]
-        results: Sequence[Tensor] = [
-            *states,
-            *(Tensor(np.zeros((0, *y.shape), y.dtype)) for y in ys),
-        ]
+        results = _no_steps(body, states, sequences)
     elif mode.eager or mode.anomaly:
         results = PlainLoop(states, sequences, course).run(body)
     else:
         results = _record_and_run(body, states, sequences, course, checkpoint)
-    final, ys = results[: len(states)], results[len(states) :]
+    final, ys = results[: course.states], results[course.states :]
     return unflatten(final, state_nesting), unflatten(ys, body.y_nesting)
+
+
+def _no_steps(body: Body, states: list[Tensor], xs: list[Tensor]) -> Sequence[Tensor]:
+    """The ys are empty, but only a trial step can tell their shapes."""
+    with np.errstate(all="ignore"):
+        trial = body(*states, *(Tensor(np.zeros(x.shape[1:], x.dtype)) for x in xs))
+    return [*states, *(ops.expand_dims(y, 0)[:0] for y in trial[len(states) :])]
 
 
 def _record_and_run(
@@ -100,31 +80,35 @@ def _record_and_run(
 ) -> Sequence[Tensor]:
     specs = [(s.value.shape, s.value.dtype) for s in states]
     specs += [(x.value.shape[1:], x.value.dtype) for x in xs]
-    grad = mode.grad
-    known = body.step.known if isinstance(body.step, FixedStep) else {}
-    key = (*specs, body.state_nesting, body.x_nesting, grad)
+    before = Surroundings(body.step)
+    key = (
+        *before.facts,
+        *specs,
+        body.state_nesting,
+        body.x_nesting,
+        mode.grad,
+        course.lengths is None,
+    )
 
-    recorded = known.get(key)
-    if recorded is None or recorded.dtypes != _dtypes(recorded.constants):
-        loop, surroundings = PlainLoop(states, xs, course), Surroundings(body.step)
+    if before.complete and (known := remembered.get(key)):
+        program, constants, body.y_nesting = known.program, known.constants(before), known.y_nesting
+    else:
+        loop, luck = PlainLoop(states, xs, course), generator().bit_generator.state
         recording = Recording([*map(Spec._make, specs)], loop.enter)
         with switched("named", mode.named):  # an abandoned recording enters the loop's first step
             first = recording.call(body)
-            obstacle = recording.obstacle or _impurity(recording, surroundings)
-            if obstacle is not None:
+            if obstacle := recording.obstacle or _side_effect(recording, body.step, before, luck):
                 _warn(obstacle)
                 real = recording.abandon(obstacle)
                 loop.leave([real[slot] for slot in recording.outputs] if first is None else first)
                 return loop.run(body)
-        if len(known) >= _MOST_SHAPES:
-            known.clear()
-        constants = [*recording.constants.values()]
-        recorded = _Recorded(recording.program(), constants, _dtypes(constants), body.y_nesting)
-        known[key] = recorded
+        remember(key, recording, before, body.y_nesting)
+        program, constants = recording.program(), [*recording.constants.values()]
 
-    program, constants, _, body.y_nesting = recorded
-    inputs = [*states, *xs, *constants]
-    wanted = tuple([grad and isinstance(x, Tensor) and x.requires_grad for x in inputs])
+    inputs = states + xs + constants
+    wanted = (False,) * len(inputs)
+    if mode.grad:
+        wanted = tuple([isinstance(x, Tensor) and x.tracked for x in inputs])
     try:
         run = compiler.prepare(program, course, wanted, checkpoint)
         results: Sequence[Tensor] = compiled(*inputs, step=program, course=course, run=run)
@@ -134,12 +118,12 @@ def _record_and_run(
     return results
 
 
-def _dtypes(constants: list[Value]) -> list[Any]:
-    return [x.value.dtype for x in constants if isinstance(x, Tensor)]
-
-
-def _impurity(recording: Recording, surroundings: Surroundings) -> str | None:
-    return "a tensor escapes from it" if recording.escaped else surroundings.change()
+def _side_effect(recording: Recording, step: Step, before: Surroundings, luck: Any) -> str | None:
+    if recording.escaped:
+        return "a tensor escapes from it"
+    return (
+        DRAWS if luck != generator().bit_generator.state else before.change_in(Surroundings(step))
+    )
 
 
 def _warn(obstacle: str) -> None:
@@ -151,6 +135,8 @@ def _warn(obstacle: str) -> None:
 
 
 def _count_steps(xs: list[Tensor], steps: int | None) -> int:
+    if steps is None and len(xs) == 1 and xs[0].value.ndim:
+        return len(xs[0].value)
     if any(x.ndim == 0 for x in xs):
         raise ValueError("xs needs time on axis 0, but is 0-d; close over a value that is fixed")
     counts = {len(x) for x in xs}

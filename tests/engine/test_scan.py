@@ -115,7 +115,7 @@ class TestMeaning:
             w.assign([[scale]])
             offset[:] = scale
             state, _ = mg.scan(
-                lambda s, _: (s @ w * scale + offset, None), np.ones((1, 1)), steps=1
+                lambda s, _, k=scale: (s @ w * k + offset, None), np.ones((1, 1)), steps=1
             )
             assert state.item() == scale * scale + scale
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from minigrad import ops
 from minigrad.compiler.matrices import Block, Matrix
-from minigrad.compiler.passes.rewriting import input_specs, makers, replay, shaped, trace
+from minigrad.compiler.passes.rewriting import input_specs, makers, shaped, trace
 from minigrad.compiler.passes.rows import Role
 from minigrad.loops.program import Instruction, Program, Spec
 from minigrad.tensors import Value
@@ -61,7 +61,7 @@ def merge_products(
                 return sum(rest, first)
             return _multiply_and_sum(*operands) if instruction.op is ops.matmul else None
 
-        return replay(step, inputs, rewriter)
+        return step(*inputs[: len(roles)], rewriter=rewriter)
 
     specs = input_specs(step) + [Spec(matrix.shape, dtype) for matrix in matrices.values()]
     return trace(merged, specs), list(matrices.values())

@@ -1,5 +1,6 @@
 """What the passes share: each makes a new program by running the old one on placeholders."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,11 +9,9 @@ import numpy as np
 
 from minigrad import ops
 from minigrad.graph import Op
-from minigrad.loops.program import Instruction, Program, Spec
+from minigrad.loops.program import Instruction, Program, Rewriter, Spec
 from minigrad.loops.recording import NotRecordable, record
 from minigrad.tensors import Shape, Tensor, Value
-
-Rewriter = Callable[[Instruction, list[Value]], Value]
 
 # A literal: one number, such as the 1 of a rule's `1 - y`, in every element.
 fill = Op("fill", lambda value, spec: np.full(spec.shape, value, spec.dtype))
@@ -52,21 +51,8 @@ def trace(function: Callable[..., Sequence[Value]], specs: Sequence[Spec]) -> Pr
 def rewrite(program: Program, rewriter: Rewriter, specs: Sequence[Spec] | None = None) -> Program:
     """Run each instruction through `rewriter`, which returns new results, or None to keep it."""
 
-    def rewritten(*inputs: Value) -> list[Value]:
-        return replay(program, inputs, rewriter)
-
+    rewritten = functools.partial(program, rewriter=rewriter)
     return trace(rewritten, input_specs(program) if specs is None else specs)
-
-
-def replay(program: Program, inputs: Sequence[Value], rewriter: Rewriter) -> list[Value]:
-    values = dict(zip(program.inputs, inputs))
-    for instruction in program.instructions:
-        operands = [values[slot] for slot in instruction.inputs]
-        results = rewriter(instruction, operands)
-        if results is None:
-            results = instruction.run(*operands)
-        values.update(zip(instruction.outputs, results if type(results) is tuple else [results]))
-    return [values[slot] for slot in program.outputs]
 
 
 def pruned(program: Program) -> Program:
