@@ -8,6 +8,7 @@ element is left, so a large input costs a few dozen calls of f and still gets a 
 from __future__ import annotations
 
 import inspect
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -207,6 +208,9 @@ def _as_leaf(x: Value) -> Value:
     """Floats become leaves. A leaf stays itself, because f may close over it."""
     if isinstance(x, Tensor):
         return x if x.node is None else Tensor(x.value, x.requires_grad)
+    if type(x) in (tuple, list) and any(isinstance(part, Tensor | np.ndarray) for part in x):
+        parts = [_as_leaf(part) for part in x]  # such as an LSTM's state
+        return x if all(map(operator.is_, parts, x)) else type(x)(parts)
     if isinstance(x, np.ndarray | np.generic | list | float):
         leaf = as_tensor(x)
         return Tensor(leaf.value, True) if leaf.dtype.kind == "f" else x
@@ -239,9 +243,11 @@ def _leaves(f: Any, inputs: Sequence[Value]) -> Labelled:
     for owner, x in [*((f"input {i}", x) for i, x in enumerate(inputs)), ("f", f)]:
         if isinstance(x, Tensor):
             found.setdefault(x, owner)
-        elif _is_module(x):
-            for i, parameter in enumerate(x.parameters()):
-                found.setdefault(parameter, f"parameter {i} of {owner}")
+        elif _is_module(x) or type(x) in (tuple, list):
+            kind, parts = ("parameter", x.parameters()) if _is_module(x) else ("part", x)
+            for i, part in enumerate(parts):
+                if isinstance(part, Tensor):
+                    found.setdefault(part, f"{kind} {i} of {owner}")
     return [
         (label if x.name is None else f"{label} ({x.name})", x)
         for x, label in found.items()

@@ -140,6 +140,12 @@ def test_parameters_are_checked_however_they_are_given(arrange):
         mg.gradcheck(*arrange(Faulty(2, 3)))
 
 
+def test_the_parts_of_a_tuple_are_checked():
+    assert mg.gradcheck(lambda x, state: x * state[0] * state[1], [X, (X, X)])
+    with pytest.raises(mg.GradcheckError, match="part 1 of input 1"):
+        mg.gradcheck(lambda x, state: x * state[0] * state[1].detach(), [X, (X, X)])
+
+
 def test_a_float32_layer_that_is_not_listed_does_not_spoil_the_check():
     layer = Linear(2, 3)
     assert mg.gradcheck(lambda x: mg.tanh(layer(x)), X)
