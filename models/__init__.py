@@ -2,6 +2,7 @@
 
 from minigrad.models.bptt import detach, online_bptt, truncated_bptt
 from minigrad.models.cells import Cell, GRUCell, LSTMCell, RNNCell
+from minigrad.models.export import export_onnx
 from minigrad.models.layers import Dropout, Embedding, LayerNorm, Linear
 from minigrad.models.module import Module, uniform
 from minigrad.models.ready.classifier import SequenceClassifier
@@ -27,6 +28,7 @@ __all__ = [
     "SequenceClassifier",
     "SequenceRegressor",
     "detach",
+    "export_onnx",
     "online_bptt",
     "truncated_bptt",
     "uniform",

@@ -1,0 +1,362 @@
+"""ONNX Runtime, given an exported file, computes what minigrad does."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from generated import MOVES, GeneratedCell, Parts
+from hypothesis import given
+from hypothesis import strategies as st
+
+import minigrad as mg
+from minigrad.loops.nesting import flatten
+from minigrad.models import (
+    GRU,
+    LSTM,
+    RNN,
+    Cell,
+    Dropout,
+    GRUCell,
+    LanguageModel,
+    Recurrent,
+    SequenceClassifier,
+    SequenceRegressor,
+    export_onnx,
+    uniform,
+)
+
+onnx = pytest.importorskip("onnx")
+onnxruntime = pytest.importorskip("onnxruntime")
+
+# (steps, batch). A batch of 4 equals the widths below, and no export is recorded at 1, 4 or 6.
+SIZES = [(5, 4), (1, 1), (9, 6), (0, 2)]
+QUICKLY = {"steps": 3, "progress": False}
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    def session(model, **options):
+        path = tmp_path_factory.mktemp("export") / "model.onnx"
+        export_onnx(model, path, **options)
+        onnx.checker.check_model(path, full_check=True)
+        settings = onnxruntime.SessionOptions()
+        settings.intra_op_num_threads = 1
+        return onnxruntime.InferenceSession(path, settings)
+
+    return session
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    mg.manual_seed(0)
+
+
+def assert_close(got, expected):
+    assert got.shape == expected.shape
+    np.testing.assert_allclose(got, expected, rtol=1e-5, atol=1e-5)
+
+
+def assert_agrees(exported, layer, state=False, lengths=False):
+    session, rng = exported(layer, state=state, lengths=lengths), np.random.default_rng(0)
+    for steps, batch in SIZES:
+        x, feed, start = rng.normal(size=(steps, batch, layer.input_size)), {}, None
+        if lengths:
+            feed["lengths"] = rng.integers(0, steps + 1, batch)
+            x[np.arange(steps)[:, None] >= feed["lengths"]] = np.nan
+        x = feed["input"] = (x.swapaxes(0, 1) if layer.batch_first else x).astype(layer.dtype)
+        with mg.eager(), mg.no_grad():
+            if state:
+                parts = flatten(layer(x, lengths=feed.get("lengths"))[1])[0]
+                start = tuple(rng.normal(size=part.shape).astype(part.dtype) for part in parts)
+                feed |= {f"state_{i}": part for i, part in enumerate(start)}
+            expected = flatten(layer.eval()(x, start, feed.get("lengths")))[0]
+        for got, wanted in zip(session.run(None, feed), expected, strict=True):
+            assert got.dtype == wanted.dtype
+            assert_close(got, wanted.numpy())
+
+
+def layer_of(function, start=lambda cell, batch: np.zeros((batch, 4)), **options):
+    """A layer whose step is h = tanh(function(cell, h + x W))."""
+
+    class Custom(Cell):
+        def __init__(self, input_size, hidden_size):
+            self.W, self.table = uniform((input_size, 4), 1), uniform((5, 4), 1)
+            self.h_0, self.dropout, self.seen = uniform(4, 1), Dropout(0.5), []
+
+        initial_state = start
+
+        def step(self, h, x):
+            h = mg.tanh(function(self, h + x @ self.W)).astype(h.dtype)
+            return h, h
+
+    return Recurrent(Custom, 3, 4, **options)
+
+
+@pytest.mark.parametrize(
+    ("kind", "own"),
+    [(RNN, {}), (RNN, {"nonlinearity": "relu"}), (GRU, {}), (LSTM, {}), (LSTM, {"proj_size": 2})],
+)
+@given(
+    options=st.fixed_dictionaries(
+        {
+            "num_layers": st.integers(1, 3),
+            "dtype": st.sampled_from([np.float32, np.float64]),
+            "dropout": st.sampled_from([0, 0.5]),
+            "recurrent_dropout": st.sampled_from([0, 0.5]),
+        }
+        | dict.fromkeys(["bias", "batch_first", "bidirectional"], st.booleans())
+    ),
+    state=st.booleans(),
+    lengths=st.booleans(),
+)
+def test_layers(exported, kind, own, options, state, lengths):
+    assert_agrees(exported, kind(3, 4, **own, **options), state, lengths)
+
+
+class Generated(Cell):
+    def __init__(self, input_size, hidden_size, recipe):
+        self.recipe, self.parts, self.input_size = recipe, Parts(recipe), input_size
+        self.parts.non_leaf = mg.tanh(self.parts.weight("g", 4))
+        self.step(self.initial_state(2), mg.tensor(np.ones((2, input_size), recipe.dtype)))
+        self.weights = list(self.parts.leaves.values())
+
+    def initial_state(self, batch):
+        return tuple(mg.broadcast_to(self.parts.weight(name, 4), (batch, 4)) for name in "hc")
+
+    def step(self, state, x):
+        values = [*state, x @ self.parts.matrix("V", self.input_size, 4)]
+        for name, i, j in self.recipe.moves:
+            a, b = values[-1 - i % len(values)], values[-1 - j % len(values)]
+            values.append(MOVES[name](self.parts, a, b, 4))
+        return (mg.tanh(values[-1] + values[-2]), state[0]), mg.tanh(values[-1])
+
+
+NAMES = sorted(MOVES.keys() - {"mask"})  # a mask is made for one batch size
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("name", NAMES)
+def test_each_move(exported, name, dtype):
+    recipe = GeneratedCell(((name, 0, 2),), dtype=dtype)
+    assert_agrees(exported, Recurrent(Generated, 3, 4, recipe=recipe))
+
+
+@given(
+    moves=st.lists(
+        st.tuples(st.sampled_from(NAMES), st.integers(0, 2), st.integers(0, 4)),
+        min_size=2,
+        max_size=4,
+    ),
+    dtype=st.sampled_from([np.float32, np.float64]),
+    flags=st.tuples(*[st.booleans()] * 3),
+)
+def test_generated_cells(exported, moves, dtype, flags):
+    recipe = GeneratedCell(tuple(moves), dtype=dtype)
+    layer = Recurrent(Generated, 3, 4, bidirectional=flags[0], recipe=recipe)
+    assert_agrees(exported, layer, *flags[1:])
+
+
+def ids(a):
+    return (a > 0).sum(-1)
+
+
+def cube(a):
+    return a[:, :, None, None] * a[:, None, :3, None] + a[:, None, None, :2]
+
+
+sinh = mg.defop("sinh", np.sinh, lambda g, y, x: g * mg.sqrt(1 + y * y))
+
+STEPS = {
+    "batch in a shape": lambda c, a: a.reshape(2 * len(a), 2)[:, ::-1].reshape(len(a), -1),
+    "batch on axis 1": lambda c, a: mg.stack([a, a * a]).mean(0),
+    "batch in a cut": lambda c, a: mg.multiply(*mg.split(mg.concat([a, a + 1]), 2)),
+    "batch in a key": lambda c, a: mg.concat([a, -a])[len(a) :] + a[len(a) - 1],
+    "batch as a number": lambda c, a: a - a.sum(0) / len(a) + a.var(0),
+    "rows made in the step": lambda c, a: mg.concat([a[:, 1:], np.ones((len(a), 1))], 1),
+    "lookup": lambda c, a: c.table[ids(a)] + a,
+    "take_along_axis": lambda c, a: mg.take_along_axis(a, ids(a)[:, None] - 1) + a,
+    "permutation": lambda c, a: a[:, [2, 0, -1, 1]],
+    "picks side by side": lambda c, a: cube(a)[:, [0, 3, 1, 2], [2, 1, 0, 0]][..., 1],
+    "picks apart": lambda c, a: cube(a)[:, [0, 3, 1, 2], :, 1].sum(-1).T,
+    "new axes": lambda c, a: a[None, ..., None, 3:0:-2][0, :, 0, :1] + a,
+    "slice from before the start": lambda c, a: a + a[:, -9::-1].sum(1, keepdims=True),
+    "booleans": lambda c, a: a * ((a > 0) + (a < -1)) + mg.where(a != 0, a > 1, a <= 0).max(),
+    "integers": lambda c, a: (~(a * 3).astype(np.int8) & 5 | 2) / 7 - mg.relu(ids(a) - 2)[:, None],
+    "tiny softplus": lambda c, a: mg.log(mg.softplus(a - 30)) + 30,
+    "tiny sigmoid": lambda c, a: mg.log(mg.sigmoid(a - 20)) + 20,
+    "swish": lambda c, a: a * mg.sigmoid(a),
+    "masked softmax": lambda c, a: mg.softmax(mg.where(np.arange(4) > 0, a, -np.inf)),
+    "dropout": lambda c, a: c.dropout(a),
+    "own op on weights": lambda c, a: a * sinh(c.h_0),
+    "constant": lambda c, a: np.ones((len(a), 4)) * c.h_0,
+}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("name", STEPS)
+def test_steps(exported, name, dtype):
+    assert_agrees(exported, layer_of(STEPS[name], dtype=dtype), lengths=dtype is np.float32)
+
+
+def test_learnt_initial_state(exported):
+    def start(cell, batch):
+        return mg.tanh(np.ones((batch, 1)) * cell.h_0)
+
+    layer = layer_of(lambda c, a: a, start, num_layers=2, bidirectional=True)
+    assert_agrees(exported, layer, lengths=True)
+
+
+def test_states_and_outputs_of_any_kind(exported):
+    class Counting(Cell):
+        def __init__(self, input_size, hidden_size):
+            self.W = uniform((input_size, hidden_size), 1)
+
+        def initial_state(self, batch):
+            return np.ones((batch, 3, 4)), (np.zeros(batch, np.int32), np.zeros(batch, bool))
+
+        def step(self, state, x):
+            M, (count, odd) = state
+            return (M / 2 + x[..., None] * self.W, (count + 1, ~odd)), (M.sum(1), count)
+
+    assert_agrees(exported, Recurrent(Counting, 3, 4), lengths=True)
+
+
+def test_an_empty_batch(exported):
+    feed = {"input": np.zeros((5, 0, 3), "f"), "lengths": np.zeros(0, np.int64)}
+    y, h = exported(GRU(3, 4), lengths=True).run(None, feed)
+    assert (y.shape, h.shape) == ((5, 0, 4), (1, 0, 4))
+
+
+def test_names_and_free_axes(exported):
+    session = exported(LSTM(3, 4, 2, batch_first=True, proj_size=2), state=True, lengths=True)
+    assert [(x.name, x.shape) for x in session.get_inputs() + session.get_outputs()] == [
+        ("input", ["batch", "steps", 3]),
+        ("state_0", [2, "batch", 2]),
+        ("state_1", [2, "batch", 4]),
+        ("lengths", ["batch"]),
+        ("output", ["batch", "steps", 2]),
+        ("final_state_0", [2, "batch", 2]),
+        ("final_state_1", [2, "batch", 4]),
+    ]
+
+
+def test_training_modes_are_left_as_they_were(exported):
+    layer = layer_of(STEPS["dropout"], bidirectional=True)
+    layer.cells[1].eval()
+    exported(layer)
+    assert [cell.dropout.training for cell in layer.cells] == [True, False]
+
+
+# The ready models
+
+
+def test_language_model_generates_the_same_greedy_text(exported):
+    model = LanguageModel(hidden_size=24, num_layers=2, window=8, dropout=0.1)
+    model.fit("the cät sat on the mat. " * 20, steps=80, progress=False)
+    session = exported(model, state=True)
+    tokens = json.loads(session.get_modelmeta().custom_metadata_map["tokens"])
+    text, read, h = "", [tokens.index(token) for token in "the c"], np.zeros((2, 1, 24), "f")
+    c = h
+    for _ in range(60):
+        feed = {"input": np.array(read)[:, None], "state_0": h, "state_1": c}
+        logits, h, c = session.run(None, feed)
+        read = [logits[-1, 0].argmax()]
+        text += tokens[read[0]]
+    assert text == model.generate("the c", 60, temperature=0)
+    assert len(set(text)) > 3
+
+
+@pytest.mark.parametrize("bidirectional", [False, True])
+def test_classifier_of_measurements(exported, bidirectional):
+    x = np.random.default_rng(0).normal(50, 9, (6, 5, 2)).astype("f")
+    model = SequenceClassifier("gru", 4, bidirectional=bidirectional).fit(x, [*"abcabc"], **QUICKLY)
+    assert_close(*exported(model).run(None, {"input": x}), model.predict_proba(x))
+
+    session, lengths = exported(model, lengths=True), np.array([5, 1, 3, 2, 5, 4])
+    expected = model.predict_proba([row[:n] for row, n in zip(x, lengths)])
+    x[np.arange(5) >= lengths[:, None]] = np.nan
+    assert_close(*session.run(None, {"input": x, "lengths": lengths}), expected)
+    assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == [*"abc"]
+
+
+def test_classifier_of_tokens(exported):
+    model = SequenceClassifier(hidden_size=4).fit(["ab", "bca"], [0, 1], **QUICKLY)
+    (got,) = exported(model).run(None, {"input": np.array([[2, 0, 3], [1, 1, 0]])})
+    assert_close(got, model.predict_proba(["ca?", "bba"]))
+
+
+@pytest.mark.parametrize("outputs", [(), (3,)])
+def test_regressor_of_sequences_streams(exported, outputs):
+    rng = np.random.default_rng(0)
+    x, targets = rng.normal(50, 9, (6, 5, 2)).astype("f"), rng.normal(9, 3, (6, *outputs))
+    model = SequenceRegressor("gru", 4).fit(x, targets, **QUICKLY)
+    session = exported(model, state=True)
+    _, h = session.run(None, {"input": x[:, :2], "state_0": np.zeros((1, 6, 4), "f")})
+    assert_close(session.run(None, {"input": x[:, 2:], "state_0": h})[0], model.predict(x))
+
+
+@pytest.mark.parametrize("features", [(), (2,)])
+def test_regressor_of_a_series(exported, features):
+    series = np.random.default_rng(0).normal(50, 9, (30, *features)).astype("f")
+    model = SequenceRegressor(hidden_size=4, window=4).fit(series, **QUICKLY)
+    histories = series.reshape(3, 10, -1)
+    assert_close(*exported(model).run(None, {"input": histories}), model.predict(histories))
+    with pytest.raises(ValueError, match="no state or lengths"):
+        exported(model, lengths=True)
+
+
+# Refusals
+
+
+class Doubled(GRU):
+    def forward(self, x):
+        return super().forward(2 * x)
+
+
+def noise(cell, batch):
+    return np.random.default_rng().normal(size=(batch, 4))
+
+
+@pytest.mark.parametrize(
+    ("make", "error", "message"),
+    [
+        (lambda: layer_of(lambda c, a: sinh(a)), ValueError, "Custom.*op sinh has no translation"),
+        (lambda: layer_of(lambda c, a: a if a.sum() > 0 else -a), ValueError, "reads the value"),
+        (lambda: layer_of(lambda c, a: c.seen.append(a) or a), ValueError, "escapes"),
+        (lambda: layer_of(lambda c, a: c.seen.append(1) or a), ValueError, "changes"),
+        (lambda: layer_of(lambda c, a: a + np.random.rand()), ValueError, "random numbers"),
+        (lambda: layer_of(lambda c, a: a + a[a > 0].sum()), ValueError, "index"),
+        (lambda: layer_of(lambda c, a: mg.stack(list(a))), ValueError, "loop over rows"),
+        (lambda: layer_of(lambda c, a: a * (1 / len(a))), ValueError, "at batch sizes"),
+        (lambda: layer_of(lambda c, a: a + np.ones((2, 4))), ValueError, "fails on a batch of 3"),
+        (lambda: layer_of(lambda c, a: a, noise), ValueError, "initial state is random"),
+        (lambda: GRUCell(3, 4), TypeError, "GRUCell is neither"),
+        (lambda: Doubled(3, 4), TypeError, "forward unchanged"),
+        (LanguageModel, RuntimeError, "no weights yet"),
+        (SequenceClassifier, RuntimeError, "no weights yet"),
+        (SequenceRegressor, RuntimeError, "no weights yet"),
+    ],
+)
+def test_a_refusal_names_the_cause_and_writes_nothing(tmp_path, make, error, message):
+    (tmp_path / "old.onnx").write_text("old")
+    for name in "old.onnx", "new.onnx":
+        with pytest.raises(error, match=message):
+            export_onnx(make(), tmp_path / name)
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("old.onnx", "old")]
+
+
+def test_options_are_switches(tmp_path):
+    with pytest.raises(TypeError, match="True or False"):
+        export_onnx(GRU(3, 4), tmp_path / "gru.onnx", lengths=[3, 2])
+
+
+def test_onnx_is_optional():
+    script = (
+        "import sys; sys.modules['onnx'] = None\n"
+        "from minigrad.models import GRU, export_onnx\n"
+        "export_onnx(GRU(3, 4), 'gru.onnx')"
+    )
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert run.stderr.endswith("pip install onnx\n")
