@@ -35,7 +35,7 @@ def matmul(a: Array, b: Array) -> Array:
     (rows, depth), columns = a.shape, b.shape[1]
     native = rows >= 8 and depth == len(b) and a.dtype == b.dtype and a.dtype.char in "fd"
     if not (native and target.available()):
-        return np.matmul(a, b)
+        return a @ b
     vectors = target.Vectors(target.host(), a.dtype)
     a, b = (x if x.flags.forc and x.flags.aligned else x.copy() for x in (a, b))
     moves = _packing_table(b.shape, b.flags.c_contiguous, vectors)
@@ -46,12 +46,12 @@ def matmul(a: Array, b: Array) -> Array:
 
     c = np.empty((rows, width), a.dtype)
     packed = workspace.take(depth * width * a.itemsize)
-    steps = (depth, 1) if a.flags.c_contiguous else (1, rows)
+    strides = (depth, 1) if a.flags.c_contiguous else (1, rows)
     most = max(_LONGEST_CALL // (depth * width), 256)
     for top in range(0, rows, most):
         count = min(most, rows - top)
         split = (threads, 1) if count >= min(width, 256 * threads) else (1, threads)
-        shape = Shape(count, depth, width // vectors.lanes, *steps, len(moves), *split)
+        shape = Shape._make([count, depth, width // vectors.lanes, *strides, len(moves), *split])
         call((np.array(shape, np.int64), moves, packed, a[top:], b, c[top:]))
     workspace.give_back(packed)
     return c if width == columns else c[:, :columns]

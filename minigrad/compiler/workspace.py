@@ -20,6 +20,11 @@ _idle_bytes = 0
 _packed: dict[Hashable, tuple[Array, list[weakref.ref[Array]]]] = {}
 
 
+# glibc hands freed memory back to the system at once, and each training step then faults it all in
+# again, until it has seen a large block freed. From then on it keeps up to twice that size.
+np.empty(31 << 20, np.uint8)
+
+
 def take(size: int) -> Array:
     """At least `size` bytes. Rounding up costs nothing: untouched pages take no memory."""
     global _idle_bytes

@@ -18,7 +18,7 @@ import pickle
 import random
 import sys
 import types
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +27,7 @@ from minigrad.graph import Op
 from minigrad.tensors import Tensor
 
 Named = Iterable[tuple[Any, Any]]
+Seen = tuple[Any, Named]  # a fact about a thing, and what can be reached through it
 
 DRAWS = "it draws random numbers"
 _PLAIN_VALUES = {int, bool, str, bytes, type(None), type(...), range, Op, np.ufunc}
@@ -54,14 +55,14 @@ class Surroundings:
     suspicion: str | None = None  # a side effect that no comparison would show
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        facts: list[tuple[Any, Hashable]] = []
+        facts: list[tuple[Any, Any]] = []
         self.facts = facts
         self.tensors: list[Tensor] = []
         self._mentioned = _CALLED_UNSEEN  # the names in all the code that was reached
         self._unmentioned: list[tuple[str, Any]] = []  # methods, and members of modules
 
         seen: dict[int, int] = {}
-        pending = [("the step", function)]
+        pending: list[tuple[Any, Any]] = [("the step", function)]
         for name, thing in pending:  # which grows on the way
             kind = type(thing)
             if kind in _PLAIN_VALUES:
@@ -97,9 +98,7 @@ class Surroundings:
         self._unmentioned = [pair for pair in waiting if pair[0] not in mentioned]
         return [pair for pair in waiting if pair[0] in mentioned]
 
-    # Each of these returns a fact about a thing, and what can be reached through it.
-
-    def _function(self, name: str, function: types.FunctionType) -> tuple[Hashable, Named]:
+    def _function(self, name: str, function: types.FunctionType) -> Seen:
         code = _read(function.__code__, function.__module__)
         self._mentioned = self._mentioned | code.names
         self.complete &= code.transparent
@@ -119,17 +118,17 @@ class Surroundings:
             inside += [(f"a default or attribute of {function.__name__}", x) for x in extras]
         return code.identity, inside
 
-    def _method(self, name: str, method: Any) -> tuple[Hashable, Named]:
+    def _method(self, name: str, method: Any) -> Seen:
         return None, [("self", method.__self__), (name, method.__func__)]
 
-    def _builtin(self, name: str, builtin: Any) -> tuple[Hashable, Named]:
+    def _builtin(self, name: str, builtin: Any) -> Seen:
         return builtin.__qualname__, [(name, builtin.__self__)]
 
-    def _wrapper(self, name: str, wrapper: Any) -> tuple[Hashable, Named]:
+    def _wrapper(self, name: str, wrapper: Any) -> Seen:
         parts = ("func", "args", "keywords", "fget", "__func__")
         return type(wrapper), [(name, getattr(wrapper, part, None)) for part in parts]
 
-    def _module(self, name: str, module: types.ModuleType) -> tuple[Hashable, Named]:
+    def _module(self, name: str, module: types.ModuleType) -> Seen:
         package = module.__name__.partition(".")[0]
         if module is random or module is np.random:
             self.complete = False
@@ -140,7 +139,7 @@ class Surroundings:
             self.complete = False
         return module, ()
 
-    def _class(self, name: str, kind: type) -> tuple[Hashable, Named]:
+    def _class(self, name: str, kind: type) -> Seen:
         inside = []
         for owner in self._own_classes(kind):
             for key, member in vars(owner).items():
@@ -158,7 +157,7 @@ class Surroundings:
         self.complete &= trusted
         return own
 
-    def _container(self, name: str, container: Any) -> tuple[Hashable, Named]:
+    def _container(self, name: str, container: Any) -> Seen:
         is_dict = isinstance(container, dict)
         items = [*container.values()] if is_dict else [*container]
         if len(items) > _MOST_ITEMS:
@@ -172,18 +171,18 @@ class Surroundings:
             self.complete, keys = False, len(items)
         return (type(container), keys), zip(itertools.repeat(name), items)
 
-    def _array(self, name: str, array: Any) -> tuple[Hashable, Named]:
+    def _array(self, name: str, array: Any) -> Seen:
         if array.size > _MOST_ELEMENTS or array.dtype.hasobject or type(array) is not np.ndarray:
             self.complete = False
             flat = np.asarray(array).flat
             return flat[:_MOST_ELEMENTS].tobytes() + flat[-_MOST_ELEMENTS:].tobytes(), ()
         return (array.shape, array.dtype, array.tobytes()), ()
 
-    def _spelt_out(self, name: str, thing: Any) -> tuple[Hashable, Named]:
+    def _spelt_out(self, name: str, thing: Any) -> Seen:
         """Unlike ==, this tells 0.0 from −0.0, and finds NaN the same as NaN."""
         return (type(thing), repr(thing)), ()
 
-    def _generator(self, name: str, source: Any) -> tuple[Hashable, Named]:
+    def _generator(self, name: str, source: Any) -> Seen:
         if isinstance(source, random.SystemRandom):
             self.suspicion = DRAWS
             return None, ()
@@ -193,11 +192,11 @@ class Surroundings:
             state = source.getstate() if hasattr(source, "getstate") else source.get_state(False)
         return None, [(DRAWS, pickle.dumps(state))]
 
-    def _iterator(self, name: str, iterator: Any) -> tuple[Hashable, Named]:
+    def _iterator(self, name: str, iterator: Any) -> Seen:
         self.suspicion = f"it closes over the iterator {name}"
         return None, ()
 
-    def _instance(self, name: str, thing: Any) -> tuple[Hashable, Named]:
+    def _instance(self, name: str, thing: Any) -> Seen:
         kind = type(thing)
         if hasattr(thing, "__dict__"):
             inside = [*vars(thing).items()]
@@ -207,12 +206,12 @@ class Surroundings:
         fact = kind, len(inside)
         return fact, [*inside, ("__class__", kind)] if self._own_classes(kind) else inside
 
-    def _opaque(self, name: str, thing: Any) -> tuple[Hashable, Named]:
+    def _opaque(self, name: str, thing: Any) -> Seen:
         self.complete = False
         return id(thing), ()
 
 
-_Look = Callable[[Surroundings, Any, Any], tuple[Hashable, Named]]
+_Look = Callable[[Surroundings, Any, Any], Seen]
 _LOOKS: dict[type, _Look] = {
     types.FunctionType: Surroundings._function,
     types.MethodType: Surroundings._method,
@@ -222,7 +221,7 @@ _LOOKS: dict[type, _Look] = {
 
 
 @functools.lru_cache(maxsize=256)
-def _look_for(kind: type) -> _Look:
+def _look_for(kind: Any) -> _Look:
     choices: list[tuple[Any, _Look]] = [
         (float | np.generic | np.dtype | slice, Surroundings._spelt_out),
         (type, Surroundings._class),
@@ -238,7 +237,7 @@ def _look_for(kind: type) -> _Look:
 
 
 class _Code(NamedTuple):
-    identity: Hashable
+    identity: Any
     names: frozenset[str]  # the globals and attributes that it, or a function inside it, mentions
     globals: tuple[str, ...]
     from_library: bool

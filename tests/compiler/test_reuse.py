@@ -129,7 +129,7 @@ def run(a, b):
 
 
 def test_new_tensors_reuse_the_recording_and_are_not_kept(monkeypatch):
-    run(mg.tensor(0.0, requires_grad=True), mg.tensor(0.0))
+    run(mg.tensor(0.0, requires_grad=True), mg.tensor(0.0)).backward()
     monkeypatch.setattr(Recording, "call", None)
     a = mg.tensor(2.0, requires_grad=True)
     result = run(a, mg.tensor(3.0))

@@ -1,0 +1,36 @@
+"""The package installs whole, imports little, and its imports run one way."""
+
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+
+
+def sources(folder):
+    """Those of one folder, without what its symlinks lead to."""
+    found = (ROOT / folder).rglob("*.py")
+    return [path for path in found if path.resolve().is_relative_to((ROOT / folder).resolve())]
+
+
+def test_every_package_is_listed_for_installing():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    folders = {path.parent for folder in ("minigrad", "models", "viz") for path in sources(folder)}
+    names = {".".join(folder.relative_to(ROOT).parts) for folder in folders}
+    assert set(listed) == {n if n.startswith("minigrad") else f"minigrad.{n}" for n in names}
+
+
+def test_importing_minigrad_loads_nothing_heavy():
+    program = "import sys, minigrad.models; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    heavy = {"llvmlite", "matplotlib", "graphviz", "tqdm", "hypothesis", "onnx", "mpi4py"}
+    assert heavy.isdisjoint(loaded)
+
+
+def test_imports_run_one_way():
+    for folder, above in ("minigrad", "models|viz|cli"), ("models", "viz|cli"), ("viz", "cli"):
+        upwards = re.compile(rf"^\s*(from|import) minigrad(\.| import )({above})\b", re.M)
+        own = [p for p in sources(folder) if p.parent.name != "cli" and p.stem != "__main__"]
+        assert [path for path in own if upwards.search(path.read_text("utf-8"))] == []
