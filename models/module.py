@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from minigrad.matching import matched
+from minigrad.matching import as_array, matched
 from minigrad.seeding import generator
 from minigrad.tensors import Array, Shape, Tensor, Value, tensor
 
@@ -71,23 +71,30 @@ class Module:
         return self.train(False)
 
     def state_dict(self) -> dict[str, Array]:
-        """A copy of each tensor's values, by path. `mg.save` writes it to a file."""
-        return {path: leaf.value.copy() for path, leaf in self.named_tensors()}
+        """A copy of each tensor and NumPy array, by path. `mg.save` writes it to a file."""
+        return {path: as_array(part) for path, part in _parts(self) if _is_saved(part)}
 
     def load_state_dict(self, arrays: Mapping[str, Value], prefix: str = "") -> None:
         """Take the values whose keys start with `prefix`. If any does not fit, nothing changes."""
-        leaves = dict(self.named_tensors())
-        arrays = matched(arrays, leaves, type(self).__name__, prefix)
-        first_paths: dict[Tensor, str] = {}
-        for path, leaf in leaves.items():
-            first = first_paths.setdefault(leaf, path)
+        saved = {path: part for path, part in _parts(self) if _is_saved(part)}
+        arrays = matched(arrays, saved, type(self).__name__, prefix)
+        first_paths: dict[int, str] = {}
+        for path, part in saved.items():
+            first = first_paths.setdefault(id(part), path)
             if first != path and not np.array_equal(arrays[first], arrays[path], equal_nan=True):
                 raise ValueError(
-                    f"{first} and {path} are one tied tensor, but their saved values differ; "
+                    f"{first} and {path} are tied, but their saved values differ; "
                     "load them first and tie them afterwards"
                 )
-        for leaf, path in first_paths.items():
-            leaf.assign(arrays[path])
+        # An array is replaced and not written to: it may be read-only, or another model's too.
+        replacements = {}
+        for identity, path in first_paths.items():
+            if _is_leaf(saved[path]):
+                saved[path].assign(arrays[path])
+            else:
+                replacements[identity] = arrays[path].astype(saved[path].dtype)
+        if replacements:
+            _replace(self, replacements)
 
     def __repr__(self) -> str:
         count = sum(parameter.size for parameter in self.parameters())
@@ -98,16 +105,37 @@ def _is_leaf(thing: Any) -> bool:
     return type(thing) is Tensor and thing.node is None
 
 
+def _is_saved(thing: Any) -> bool:
+    return _is_leaf(thing) or (isinstance(thing, np.ndarray) and thing.dtype.kind in "biuf")
+
+
 def _parts(thing: Any, path: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
     """`thing` and all that it holds, with paths. A link back to an owner is not followed."""
     if id(thing) in above:
         return
     yield path, thing
+    for key, part in _contents(thing):
+        if not isinstance(part, str | int | float):
+            yield from _parts(part, f"{path}.{key}" if path else f"{key}", (*above, id(thing)))
+
+
+def _contents(thing: Any) -> Iterable[tuple[Any, Any]]:
     held = vars(thing) if isinstance(thing, Module) else thing
-    if isinstance(held, dict | list | tuple):
-        for key, part in held.items() if isinstance(held, dict) else enumerate(held):
-            if not isinstance(part, str | int | float):
-                yield from _parts(part, f"{path}.{key}" if path else f"{key}", (*above, id(thing)))
+    if isinstance(held, dict):
+        return held.items()
+    return enumerate(held) if isinstance(held, list | tuple) else ()
+
+
+def _replace(module: Module, replacements: dict[int, Any]) -> None:
+    """Swap the parts that have these ids, from the inside out, so that tuples can be remade."""
+    for _, owner in reversed([*_parts(module)]):
+        new = {key: replacements[id(p)] for key, p in _contents(owner) if id(p) in replacements}
+        if new and isinstance(owner, tuple):
+            make = getattr(owner, "_make", tuple)  # a named tuple keeps its names
+            replacements[id(owner)] = make(new.get(i, part) for i, part in enumerate(owner))
+        else:
+            for key, part in new.items():
+                (vars(owner) if isinstance(owner, Module) else owner)[key] = part
 
 
 def uniform(shape: int | Shape, fan: int, dtype: DTypeLike = np.float32) -> Tensor:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import minigrad as mg
-from minigrad.models import Dropout, Embedding, Linear, Module
+from minigrad.models import Cell, Dropout, Embedding, LanguageModel, Linear, Module, Recurrent
 
 
 class Net(Module):
@@ -60,3 +60,35 @@ def test_dropout_keeps_the_mean_and_eval_reaches_it():
 def test_an_embedding_refuses_a_token_out_of_range(token):
     with pytest.raises(IndexError, match=f"token {token}.*0 to 4"):
         Embedding(5, 3)([0, token])
+
+
+class Reservoir(Cell):
+    def __init__(self, input_size, hidden_size):
+        rng = np.random.default_rng()
+        self.W = rng.normal(0, 0.3, (hidden_size, hidden_size)).astype(np.float32)
+        self.W.flags.writeable = False
+        self.fixed = ({"same": self.W}, (rng.random((hidden_size, hidden_size)) < 0.5,))
+        self.read = Linear(input_size, hidden_size)
+
+    def initial_state(self, batch):
+        return mg.tensor(np.zeros((batch, len(self.W)), np.float32))
+
+    def step(self, h, x):
+        h = mg.tanh(self.read(x) + h @ (self.W * self.fixed[1][0]))
+        return h, h
+
+
+def test_fixed_arrays_survive_a_file(tmp_path):
+    first, second = Recurrent(Reservoir, 2, 6), Recurrent(Reservoir, 2, 6)
+    x, cell = np.ones((4, 1, 2)), second.cells[0]
+    assert second(x)[0].tolist() != first(x)[0].tolist()
+    mg.save(tmp_path / "layer", first.state_dict())
+    second.load_state_dict(mg.load(tmp_path / "layer"))
+    assert second(x)[0].tolist() == first(x)[0].tolist()
+    assert cell.fixed[0]["same"] is cell.W and cell.fixed[1][0].dtype == bool
+
+
+def test_fixed_arrays_survive_a_ready_models_file(tmp_path):
+    model = LanguageModel(Reservoir, 6, window=4)
+    model.fit("abc" * 20, steps=2, progress=False, path=tmp_path / "model")
+    assert LanguageModel.load(tmp_path / "model", Reservoir).loss("abca") == model.loss("abca")
