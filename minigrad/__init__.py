@@ -4,6 +4,7 @@ from minigrad import compiler as compiler
 from minigrad import derivatives as derivatives
 from minigrad import ops as ops
 from minigrad import optim as optim
+from minigrad import parallel as parallel
 from minigrad import protocols as protocols
 from minigrad.checking import GradcheckError, gradcheck
 from minigrad.compiler import get_num_threads, set_num_threads

@@ -93,7 +93,7 @@ class Dropout(Module):
 
 def dropout_mask(shape: Shape, p: float, dtype: np.dtype[np.generic]) -> Array:
     """0 with probability p, and otherwise 1 / (1 − p), so that its mean is 1."""
-    kept = generator().random(shape, np.float32) >= p
+    kept = mg.parallel.random_rows(shape) >= p
     return np.multiply(kept, 1 / (1 - p) if p < 1 else 0, dtype=np.result_type(dtype, 1.0))
 
 

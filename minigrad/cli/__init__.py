@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import argparse
 import importlib
-import sys
 from collections.abc import Sequence
 
 import minigrad as mg
 
-COMMANDS = ["train", "sample"]  # the names of the modules, in the order of --help
+COMMANDS = ["tour", "train", "sample"]  # the names of the modules, in the order of --help
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -26,10 +25,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return arguments.run(arguments) or 0
     except KeyboardInterrupt:
+        mg.parallel.fail()
         return 130
     except (ValueError, OSError, FloatingPointError, ImportError, MemoryError) as error:
         message = str(error)
         if isinstance(error, OSError) and error.filename:
             message = f"{error.filename}: {error.strerror}"
-        print(f"minigrad: {message}", file=sys.stderr)
+        mg.parallel.fail(f"minigrad: {message}")  # prints it, and ends any other ranks
         return 1

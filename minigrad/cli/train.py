@@ -51,8 +51,9 @@ def run(arguments: argparse.Namespace) -> int:
         values = {keyword: getattr(arguments, keyword) for keyword, *_ in options}
         return {keyword: value for keyword, value in values.items() if value is not None}
 
+    first = mg.parallel.rank() == 0  # under mpiexec, it alone prints and saves
     text = _read(arguments.file, arguments.encoding)
-    path = _destination(arguments)
+    path = mg.parallel.broadcast(_destination(arguments) if first else Path())
     if arguments.seed is not None:
         mg.manual_seed(arguments.seed)
     if arguments.resume:
@@ -68,11 +69,12 @@ def run(arguments: argparse.Namespace) -> int:
         options = {"path": path, "resume": arguments.resume, "progress": not arguments.quiet}
         model.fit(text, **options, **given(RUN_OPTIONS))
     except KeyboardInterrupt:
-        if model.run is not None and path.exists():
+        if first and model.run is not None and path.exists():
             print(f"stopped and saved {path}; add --resume to carry on", file=sys.stderr)
         raise
-    print(f"saved {path}")
-    print(f"validation loss {model.validation_loss:.3f}")
+    if first:
+        print(f"saved {path}")
+        print(f"validation loss {model.validation_loss:.3f}")
     return 0
 
 

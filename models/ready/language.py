@@ -15,9 +15,9 @@ from minigrad.loops.nesting import flatten
 from minigrad.models.module import check_sizes
 from minigrad.models.ready.encoding import Vocabulary
 from minigrad.models.ready.model import CellKind, ReadyModel
-from minigrad.models.ready.training import Carried, Plan, Task
+from minigrad.models.ready.training import Carried, Outcome, Plan, Task
 from minigrad.seeding import generator
-from minigrad.tensors import Array, Tensor, Value
+from minigrad.tensors import Array, Value
 
 Text = Sequence[Hashable]
 
@@ -86,13 +86,15 @@ class LanguageModel(ReadyModel):
         # The rows of a batch start evenly apart, and each reads round and round the text.
         starts = np.arange(plan.batch_size) * cut // plan.batch_size
 
-        def loss(step: int, rows: slice, carried: Carried) -> tuple[Tensor, Carried]:
+        def loss(step: int, rows: slice, carried: Carried) -> Outcome:
             batch = ids[(starts[rows] + step * window + np.arange(window + 1)[:, None]) % cut]
             # A few rows start afresh, as a prompt does, and some of those on an unknown token.
             luck = generator().random(plan.batch_size)[rows]
             batch[0, luck < 0.02] = self.vocabulary.unknown
             logits, state = self(batch[:-1], self._restarted(carried, luck < 0.1))
-            return self._surprise(logits, batch[1:]), tuple(s.value for s in flatten(state)[0])
+            known = int(np.count_nonzero(batch[1:] != self.vocabulary.unknown))
+            carried = tuple(part.value for part in flatten(state)[0])
+            return Outcome(self._surprise(logits, batch[1:]), known, carried)
 
         # Six passes, but no more than about a minute's work, which grows with the vocabulary.
         steps = max(200, min(6 * cut // (plan.batch_size * window), 3000, 3_000_000 // size))

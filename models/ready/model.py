@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 import minigrad as mg
-from minigrad import files
+from minigrad import files, parallel
 from minigrad.models.cells import Cell, GRUCell, LSTMCell, RNNCell
 from minigrad.models.layers import Dropout, Embedding, Linear
 from minigrad.models.module import Module
@@ -95,7 +95,8 @@ class ReadyModel(Module):
         **options: Any,
     ) -> Self:
         if not resume:
-            plan, so_far = Plan(**options), Progress(seed=int(generator().integers(2**62)))
+            seed = parallel.broadcast(int(generator().integers(2**62)))
+            plan, so_far = Plan(**options), Progress(seed)
         elif self.run is None:
             raise ValueError("there is no run to resume; load a saved model first")
         else:
@@ -109,10 +110,19 @@ class ReadyModel(Module):
         if so_far.fingerprint not in (None, task.fingerprint):
             raise ValueError("this is not the data that the run began with, so it cannot resume")
         so_far.fingerprint = task.fingerprint
+        _check_ranks_agree(data=task.fingerprint, options=plan, checkpoint=so_far)
+        parallel.synchronize(self)
         if self.run is None or not resume:
             self.run = Run(self, plan, so_far)
         self.run.plan = replace(plan, steps=plan.steps or task.steps)
-        self.run.train(task, lambda: None if path is None else self.save(path), progress)
+        first = parallel.rank() == 0
+
+        def save() -> None:
+            if first and path is not None:
+                self.save(path)
+
+        self.run.train(task, save, progress and first)
+        parallel.gather(None)  # no rank goes on until the file is there
         return self
 
     # Files
@@ -150,6 +160,17 @@ class ReadyModel(Module):
         except ValueError as error:
             raise ValueError(f"{path} cannot be loaded: {error}") from error
         return model.eval()
+
+
+def _check_ranks_agree(**mine: Any) -> None:
+    everyones = parallel.gather(mine)
+    for other, theirs in enumerate(everyones[1:], 1):
+        for name in theirs:
+            if theirs[name] != everyones[0][name]:
+                raise ValueError(
+                    f"ranks 0 and {other} differ in their {name}. Give every rank the same, and "
+                    "seed whatever makes or shuffles the data: fit shares out each batch itself"
+                )
 
 
 def _as_number(value: Any) -> Any:

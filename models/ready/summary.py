@@ -12,9 +12,9 @@ import numpy as np
 import minigrad as mg
 from minigrad.models.ready.encoding import Scale, Vocabulary, measurements, padded
 from minigrad.models.ready.model import ReadyModel
-from minigrad.models.ready.training import Carried, Plan, Task
+from minigrad.models.ready.training import Carried, Outcome, Plan, Task
 from minigrad.seeding import generator
-from minigrad.tensors import Array, Tensor, Value
+from minigrad.tensors import Array, Value
 
 Sequences = Sequence[Any] | Array
 
@@ -88,10 +88,10 @@ class SummaryModel(ReadyModel):
         """Learn `targets` from random batches of the `inputs` that are not `held_out`."""
         training = np.setdiff1d(np.arange(len(inputs)), held_out)
 
-        def loss(step: int, rows: slice, carried: Carried) -> tuple[Tensor, Carried]:
+        def loss(step: int, rows: slice, carried: Carried) -> Outcome:
             small = len(training) < plan.batch_size
             chosen = generator().choice(training, plan.batch_size, replace=small)[rows]
-            return criterion(self._answer(inputs, chosen), targets[chosen]), ()
+            return Outcome(criterion(self._answer(inputs, chosen), targets[chosen]), len(chosen))
 
         def validate() -> float:
             return float(criterion(self._outputs([inputs[i] for i in held_out]), targets[held_out]))

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 import minigrad as mg
+from minigrad import parallel
 from minigrad.matching import matched, under
 from minigrad.models.module import Module, check_sizes
 from minigrad.tensors import Array, Tensor
@@ -17,7 +18,7 @@ from minigrad.tensors import Array, Tensor
 CHECKS = 10  # how many times a run measures the validation loss, and saves
 HOPELESS = 20  # a loss this many times worse than blind guessing means that the run has diverged
 
-Carried = tuple[Array, ...]  # the parts of the state that one batch hands to the next
+Carried = tuple[Array, ...]  # the state that a batch hands to the next: (layers, rows, ...) each
 
 
 @dataclass(frozen=True)
@@ -39,11 +40,18 @@ class Plan:
             raise ValueError(f"lr must be a finite number above 0, not {self.lr!r}")
 
 
+class Outcome(NamedTuple):
+    """Of some rows of a batch: their mean loss, how many terms it has, and their next state."""
+
+    loss: Tensor
+    terms: int
+    carried: Carried = ()
+
+
 class Task(NamedTuple):
     """What a model is to learn from its data."""
 
-    # (update number, rows of the batch, carried state) -> (mean loss on those rows, next state)
-    loss: Callable[[int, slice, Carried], tuple[Tensor, Carried]]
+    loss: Callable[[int, slice, Carried], Outcome]  # from the update's number, rows, their state
     validate: Callable[[], float] | None
     blind_loss: float  # the most that a batch costs a model that has learnt nothing
     steps: int  # a number of updates that suits the data
@@ -91,16 +99,16 @@ class Run:
         self.model.train()
         try:
             while True:
-                mg.manual_seed(progress.seed + progress.step)
-                loss, carried = task.loss(progress.step, slice(None), self.carried)
-                par = par or max(task.blind_loss, loss.item())
-                if not loss.item() < HOPELESS * par:
-                    raise FloatingPointError(f"the loss is {loss.item():.3g}")
-                if loss.item() <= par:
+                mine = self._forward(task)
+                loss, carried = _whole_batch(mine)
+                par = par or max(task.blind_loss, loss)
+                if not loss < HOPELESS * par:
+                    raise FloatingPointError(f"the loss is {loss:.3g}")
+                if loss <= par:
                     good = whole
                 if progress.step >= steps:  # the last loss only vouches for the last update
                     break
-                self._update(loss, steps)
+                self._update(mine, steps)
                 self.carried, progress.step = carried, progress.step + 1
                 due = progress.step * CHECKS % steps < CHECKS
                 if due and task.validate:
@@ -111,7 +119,7 @@ class Run:
                 best = (
                     "" if progress.best_loss is None else f", validation {progress.best_loss:.3f}"
                 )
-                bar.set_postfix_str(f"loss {loss.item():.3f}{best}", refresh=False)
+                bar.set_postfix_str(f"loss {loss:.3f}{best}", refresh=False)
                 bar.update()
             if task.validate and not self.best:
                 self._validate(task.validate)
@@ -125,26 +133,39 @@ class Run:
                 f"training diverged after {failed_at} updates ({error}). The model keeps its last "
                 f"good weights, from update {good.step}; try a learning rate below {self.plan.lr:g}"
             ) from error
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, ConnectionAbortedError):  # Ctrl-C, or another rank's end
             self._return_to(whole)  # it may have come halfway through an update
             save()
             raise
         finally:
             bar.close()
             self.model.eval()
+            # Whatever comes next finds the ranks alike, in their shares and their random numbers.
+            parallel.share(parallel.size())
+            mg.manual_seed(progress.seed + progress.step)
         save()
 
-    def _update(self, loss: Tensor, steps: int) -> None:
+    def _forward(self, task: Task) -> Outcome:
+        """Run this rank's rows of the next batch. A lone process has them all."""
+        mg.manual_seed(self.progress.seed + self.progress.step)
+        rows = parallel.share(self.plan.batch_size)
+        if rows.start == rows.stop:  # there are more ranks than rows
+            return Outcome(mg.tensor(0.0), 0)
+        return task.loss(self.progress.step, rows, tuple(part[:, rows] for part in self.carried))
+
+    def _update(self, mine: Outcome, steps: int) -> None:
         optimizer, plan = self.optimizer, self.plan
         optimizer.zero_grad()
-        loss.backward()
+        if mine.terms:
+            mine.loss.backward()
+        parallel.average_gradients(optimizer.parameters, mine.terms)
         mg.optim.clip_grad_norm(optimizer.parameters, plan.clip)
         optimizer.lr = plan.lr * mg.optim.warmup_cosine(self.progress.step, steps, steps // 50)
         optimizer.weight_decay = plan.weight_decay
         optimizer.step()
 
     def _validate(self, validate: Callable[[], float]) -> None:
-        loss, best = validate(), self.progress.best_loss
+        loss, best = parallel.broadcast(validate()), self.progress.best_loss
         if loss < (math.inf if best is None else best):
             self.best, self.progress.best_loss = self.model.state_dict(), loss
 
@@ -174,3 +195,10 @@ class Run:
             self.best = matched(arrays, self.model.state_dict(), "model", "best.")
         carried = under("carried.", arrays)
         self.carried = tuple(carried[str(i)] for i in range(len(carried)))
+
+
+def _whole_batch(mine: Outcome) -> tuple[float, Carried]:
+    """The loss and the next state over all ranks. With these, rank 0 can save at any time."""
+    sums, terms, states = zip(*parallel.gather((mine.loss.item() * mine.terms, *mine[1:])))
+    carried = tuple(np.concatenate(parts, axis=1) for parts in zip(*filter(None, states)))
+    return sum(sums) / max(sum(terms), 1), carried
