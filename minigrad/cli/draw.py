@@ -1,0 +1,112 @@
+"""`minigrad draw`: the unrolled figure of a built-in cell, a saved model, or a cell of your own."""
+
+from __future__ import annotations
+
+import argparse
+import runpy
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import minigrad as mg
+from minigrad.tensors import Value
+
+MOST_STEPS, MOST_LAYERS = 100_000, 8
+
+
+def add_to(commands: Any) -> None:
+    summary = "draw a recurrent network, unrolled through time"
+    parser = commands.add_parser("draw", help=summary, description=summary)
+    add = parser.add_argument
+    add("what", help="rnn, lstm, gru, a saved model's file, or your own cell as file.py:Name")
+    add("-o", "--output", metavar="FILE", help="an .svg, .png, .pdf or .dot file (NAME.svg)")
+    add("--steps", type=int, default=3, help="how many steps to run (3)")
+    add("--most-steps", type=int, default=6, metavar="N", help="elide a longer run than this (6)")
+    add("--detail", choices=["gates", "ops"], default="gates", help="whole gates, or every op")
+    add("--gradients", action="store_true", help="add the backward flow from the last output")
+    cells = parser.add_argument_group("for a cell").add_argument
+    cells("--layers", type=int, default=1, help="how many layers to stack (1)")
+    cells("--bidirectional", action="store_true", help="run each layer both ways")
+    cells("--loss", action="store_true", help="add a linear head and a squared loss to each step")
+    cells("--input-size", type=int, default=3, metavar="N", help="the width of x (3)")
+    cells("--hidden-size", type=int, default=4, metavar="N", help="the width of the state (4)")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from minigrad import viz
+    from minigrad.models.ready.model import CELLS
+
+    what, steps = arguments.what, arguments.steps
+    if not 1 <= steps <= MOST_STEPS:
+        raise ValueError(f"--steps is from 1 to {MOST_STEPS:,}, not {steps}")
+    mg.manual_seed(0)
+    file, _, name = what.rpartition(":")
+    if what.lower() in CELLS:
+        name, output = what.lower(), _run_cell(CELLS[what.lower()], arguments)
+    elif file.endswith(".py"):
+        output = _run_own_cell(Path(file), name, arguments)
+    elif Path(what).is_file() and not what.endswith(".py"):
+        name, output = Path(what).stem, _run_model(what, arguments)
+    else:
+        raise ValueError(f"expected rnn, lstm, gru, a model's file or file.py:Name, not {what!r}")
+    if arguments.gradients and output.ndim == 3:
+        output = output[-1]
+
+    path = arguments.output or f"{name}.svg"
+    viz.draw(output, arguments.gradients, arguments.detail, most_steps=arguments.most_steps).save(
+        path
+    )
+    print(f"wrote {path}")
+
+
+def _noise(*shape: int) -> Value:
+    return np.random.default_rng(0).normal(size=shape)
+
+
+def _run_cell(cell: Any, arguments: argparse.Namespace) -> Value:
+    from minigrad.models import Linear, Recurrent
+
+    if not 1 <= arguments.layers <= MOST_LAYERS:
+        raise ValueError(f"--layers is from 1 to {MOST_LAYERS}, not {arguments.layers}")
+    sizes = arguments.input_size, arguments.hidden_size, arguments.layers
+    # In float64 a vanishing gradient is still a number after a thousand steps.
+    layer = Recurrent(cell, *sizes, bidirectional=arguments.bidirectional, dtype=np.float64)
+    x = _noise(arguments.steps, 1, arguments.input_size)
+    y, _ = layer(mg.tensor(x, requires_grad=True, name="x"))
+    if not arguments.loss:
+        return y
+    head = Linear(y.shape[-1], 1, dtype=np.float64)
+    head.weight.named("W_o"), head.bias.named("b_2")  # type: ignore[union-attr]
+    error = mg.tensor(_noise(arguments.steps, 1, 1), name="Y") - head(y).named("O")
+    return (0.5 * (error**2).sum((1, 2))).named("L").sum()
+
+
+def _run_own_cell(file: Path, name: str, arguments: argparse.Namespace) -> Value:
+    sys.path.insert(0, str(file.parent))  # as for a script, its neighbours can be imported
+    try:
+        defined = runpy.run_path(str(file))
+    finally:
+        sys.path.remove(str(file.parent))
+    cells = [key for key, x in defined.items() if isinstance(x, type) and hasattr(x, "step")]
+    if name not in cells:
+        raise ValueError(f"{file} has no cell named {name!r}; its classes with a step are {cells}")
+    return _run_cell(defined[name], arguments)
+
+
+def _run_model(path: str, arguments: argparse.Namespace) -> Value:
+    from minigrad import files, models
+
+    if arguments.layers != 1 or arguments.bidirectional or arguments.loss:
+        raise ValueError("--layers, --bidirectional and --loss are for a cell, not a saved model")
+    kinds = models.LanguageModel, models.SequenceClassifier, models.SequenceRegressor
+    saved = files.read(path)[1].get("model")
+    model: Any = next((kind for kind in kinds if kind.__name__ == saved), kinds[0]).load(path)
+    if model.embedding is None:
+        return model(_noise(arguments.steps, 1, model.recurrent.input_size)).named("answer")
+    tokens = np.arange(arguments.steps)[:, None] % len(model.vocabulary)
+    if isinstance(model, models.LanguageModel):
+        return model(tokens)[0].named("logits")
+    return model(tokens).named("answer")

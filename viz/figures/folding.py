@@ -1,0 +1,191 @@
+"""Decides which parts are drawn, and which are absorbed into the ones that use them.
+
+    before   σ ← add ← (matmul ← (hx, Wᵀ), b)        after   gate ← hx, tagged W and b
+
+Nothing is rewired or lost: an absorbed part keeps its inputs, and labels are written from them.
+"""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Sequence
+
+from minigrad.viz.figures.parts import Part, in_order
+
+ACTIVATIONS = {"sigmoid", "tanh", "relu", "softplus", "softmax", "log_softmax"}
+PLUMBING = {"astype", "identity", "reshape"}
+MOST_WIRES = 3  # a part has four sides, and its result leaves by one
+LONGEST_FORMULA = 6
+
+
+def fold(parts: Sequence[Part], recurrent: set[Part], detail: str) -> None:
+    """Set `kind`, `absorbed` and `wires`. The `recurrent` parts are those that lead to a state."""
+    folder = _Folder(parts)
+    for part in parts:
+        if part.op == "concat" and not any(x.fixed for x in part.inputs):
+            part.kind = "join"
+        elif detail == "gates" and not part.fixed:
+            folder.fold(part, part in recurrent)
+
+    drawn = [part for part in parts if not part.absorbed and not part.fixed]
+    for part in drawn:
+        part.wires = [x for x in _reached(part) if not x.absorbed and not x.fixed]
+    _bundle_shared_inputs([part for part in drawn if part.kind == "gate"])
+    for part in drawn:
+        while len(part.wires) > MOST_WIRES:
+            part.wires = [Part("bundle", wires=part.wires[:3]), *part.wires[3:]]
+
+
+def _reached(part: Part) -> list[Part]:
+    return in_order(part.inputs, lambda x: x.inputs if x.absorbed else [])
+
+
+def contents(part: Part) -> list[Part]:
+    """The parts that one drawn part stands for, itself last."""
+    return [*(x for x in _reached(part) if x.absorbed), part]
+
+
+def tags(part: Part) -> list[Part]:
+    """The constants that a drawn part uses."""
+    return [x for x in _reached(part) if x.fixed]
+
+
+def added(gate: Part) -> list[Part]:
+    """The wires that are added to a gate's sum as they are, with no weight."""
+    terms = [x for inner in contents(gate) if inner.op == "add" for x in inner.inputs]
+    return [x for x in map(_unwrapped, terms) if not x.absorbed and not x.fixed]
+
+
+def _unwrapped(part: Part) -> Part:
+    while part.absorbed and part.op in PLUMBING:
+        part = part.inputs[0]
+    return part
+
+
+def _bundle_shared_inputs(gates: list[Part]) -> None:
+    """Gates that weigh the same several inputs take them from one bundle of wires."""
+    sharing = collections.defaultdict(list)
+    for gate in gates:
+        sharing[frozenset(gate.wires) - {*added(gate)}].append(gate)
+    for shared, group in sharing.items():
+        if 1 < len(shared) <= MOST_WIRES and len(group) > 1:
+            bundle = Part("bundle", wires=[x for x in group[0].wires if x in shared])
+            for gate in group:
+                gate.wires = [bundle, *added(gate)]
+
+
+class _Folder:
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self.users: dict[Part, set[Part]] = collections.defaultdict(set)
+        for part in parts:
+            for x in part.inputs:
+                self.users[x].add(part)
+        self.linear: set[Part] = set()  # the gates that have no activation yet
+
+    def fold(self, part: Part, recurrent: bool) -> None:
+        wired = [x for x in part.inputs if not x.fixed]
+        if part.op in PLUMBING and wired and not part.name and not recurrent:
+            part.absorbed = True
+        elif part.op == "astype" and not part.name:
+            part.absorbed = True
+        elif part.op == "matmul" and len(wired) == 1:
+            self._make(part, "gate", [])
+        elif part.op == "add" and all(x in self.linear and self._private(x) for x in wired):
+            self._make(part, "gate", wired)
+        elif cut := self._cut_from_linear(part):
+            self._make(part, "gate", cut)
+        elif inside := self._normalisation(part):
+            self._make(part, "norm", inside)
+        elif part.op in ACTIVATIONS and (inside := self._sum_with_weights(wired[0])):
+            self._make(part, "gate", inside)
+        elif part.kind == "op" and part.op not in ("split", "unstack") and not recurrent:
+            plain = [x for x in map(_unwrapped, wired) if x.kind == "op" and self._private(x)]
+            if sum(len(contents(x)) for x in plain) < LONGEST_FORMULA:
+                self._make(part, "op", plain)
+
+    def _make(self, part: Part, kind: str, inside: Sequence[Part]) -> None:
+        part.kind = kind
+        for x in inside:
+            x.absorbed = True
+        if kind == "gate" and part.op not in ACTIVATIONS:
+            self.linear.add(part)
+
+    def _private(self, part: Part) -> bool:
+        """Whether nobody would miss this part: it has no name, and one user."""
+        users = self.users[part]
+        if len(users) == 1 and (user := next(iter(users))).absorbed and user.op in PLUMBING:
+            return not part.name and self._private(user)
+        return not part.name and len(users) == 1
+
+    def _cut_from_linear(self, part: Part) -> list[Part]:
+        """One product that is cut up for several gates is drawn as a share of each."""
+        if part.kind != "piece" and not _is_slice(part):
+            return []
+        inside = [part.inputs[0], *part.inputs[0].inputs] if part.kind == "piece" else part.inputs
+        whole = inside[-1]
+        cuts = all(x.op == "split" or _is_slice(x) for x in self.users[whole])
+        return inside if whole in self.linear and cuts and not whole.name else []
+
+    def _sum_with_weights(self, part: Part) -> list[Part]:
+        """What an activation absorbs: a sum with a product in it, or the norm of one."""
+        if part.kind == "norm" and self._private(part):
+            (source,) = (x for x in _reached(part) if not x.absorbed and not x.fixed)
+            alone = not source.name and self.users[source] <= {*contents(part)}
+            return [part, source] if alone and source in self.linear else []
+        inside, others, terms = [], [], [part]
+        while terms:
+            x = terms.pop()
+            if self._private(x) and (x in self.linear or (x.kind, x.op) == ("op", "add")):
+                inside.append(x)
+                terms += [] if x in self.linear else x.inputs
+            elif not x.fixed:
+                others.append(x)
+        weighed = [x for gate in inside if gate in self.linear for x in _reached(gate)]
+        clear = len(others) < 2 and not any(x in weighed for x in others)
+        return inside if weighed and clear else []
+
+    def _normalisation(self, part: Part) -> list[Part]:
+        """The inside of (x − mean) / deviation, or of such a norm times or plus a constant."""
+        wired = [x for x in part.inputs if not x.fixed]
+        if part.op in ("multiply", "add") and len(wired) == 1:
+            return wired if wired[0].kind == "norm" and self._private(wired[0]) else []
+        if part.op != "divide" or len(wired) != 2:
+            return []
+        chain = [wired[1]]
+        while len(chain) < 8 and _centred(chain[-1]) is None:
+            sources = {x for x in chain[-1].inputs if not x.fixed}
+            if len(sources) != 1:
+                return []
+            chain.append(sources.pop())
+        steps = " ".join(map(_step_of_deviation, chain[:-1]))
+        x = _centred(wired[0])
+        if x is None or _centred(chain[-1]) is not x or steps not in _DEVIATIONS:
+            return []
+        inside = {*chain, wired[0], wired[0].inputs[1], chain[-1].inputs[1]}
+        closed = all(not p.name and self.users[p] <= {*inside, part} for p in inside)
+        return [*inside] if closed else []
+
+
+_DEVIATIONS = {
+    f"{root} {mean} square"
+    for root, mean in itertools.product(["root", "root add", "add root"], ["mean", "divide sum"])
+}
+
+
+def _step_of_deviation(part: Part) -> str:
+    exponent = part.settings.get("exponent")
+    if exponent == 2 or (part.op == "multiply" and part.inputs[0] is part.inputs[1]):
+        return "square"
+    return "root" if exponent == 0.5 or part.op == "sqrt" else part.op
+
+
+def _centred(part: Part) -> Part | None:
+    """x, if this part is x − mean(x)."""
+    if part.op != "subtract" or part.inputs[1].op != "mean":
+        return None
+    return part.inputs[0] if part.inputs[1].inputs[0] is part.inputs[0] else None
+
+
+def _is_slice(part: Part) -> bool:
+    return part.op == "index" and len(part.inputs) == 1

@@ -1,0 +1,140 @@
+"""The words of a figure, as Graphviz's HTML-like text. A user's name is always escaped."""
+
+from __future__ import annotations
+
+import html
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minigrad.timeline import norms
+from minigrad.viz.figures.compiled import SMALL
+from minigrad.viz.figures.parts import Part
+from minigrad.tensors import Array, Shape, Value
+
+INK, FAINT, BACKWARD = "#1e293b", "#57657a", "#9d17b8"
+LONGEST_NAME = 40
+
+INFIX = {"add": "+", "subtract": "−", "multiply": "×", "divide": "÷", "matmul": "@", "power": "^"}
+INFIX |= {"less": "&lt;", "less_equal": "≤", "equal": "=", "not_equal": "≠"}
+WORDS = {"sigmoid": "σ", "cross_entropy": "cross-entropy", "maximum": "max", "minimum": "min"}
+
+
+class Line(NamedTuple):
+    markup: str
+    size: float = 13
+    colour: str = INK
+
+    @property
+    def width(self) -> float:
+        """A generous guess, since the font is only known to whoever paints the figure."""
+        small = "".join(re.findall(r"<su[bp]>(.*?)</su[bp]>", self.markup))
+        text = html.unescape(re.sub(r"<[^>]*>", "", self.markup))
+        ems = sum(map(_ems, text)) - 0.15 * sum(map(_ems, small))
+        return ems * self.size * (1.08 if "<b>" in self.markup else 1)
+
+
+def _ems(letter: str) -> float:
+    if unicodedata.east_asian_width(letter) in "WF" or letter in "mwMW@%■□←→":
+        return 1.0
+    return 0.3 if letter in "iljtf.,:;()[] " else 0.7 if letter.isupper() else 0.57
+
+
+def table(lines: Sequence[Line]) -> str:
+    """Centred lines, one under another, as a label."""
+    rows = []
+    for markup, size, colour in lines:
+        markup = re.sub(
+            r"<(su[bp])>.*?</\1>", rf'<font point-size="{size * 0.85:.1f}">\g<0></font>', markup
+        )
+        rows.append(f'<tr><td><font point-size="{size}" color="{colour}">{markup}</font></td></tr>')
+    return f'<<table border="0" cellspacing="0" cellpadding="0">{"".join(rows)}</table>>'
+
+
+def escaped(text: str) -> str:
+    """Text that Graphviz shows as typed. It gives a meaning to backslashes as well as to tags."""
+    visible = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+    return html.escape(visible, quote=False).replace("\\", "\\\\")
+
+
+def symbol(name: str, step: int | None = None, above: str = "") -> str:
+    """W_f as a symbol with a subscript, and any other name as it is. A step is a subscript too."""
+    name = name if len(name) <= LONGEST_NAME else name[: LONGEST_NAME - 1] + "…"
+    markup, below = escaped(" ".join(name.splitlines())), [] if step is None else [str(step)]
+    if match := re.fullmatch(r"([A-Za-zα-ω])(?:_([A-Za-z0-9]{1,3}))?", name):
+        markup, below = f"<i>{match[1]}</i>", [*filter(None, [match[2]]), *below]
+    return (
+        markup + f"<sub>{','.join(below)}</sub>" * bool(below) + f"<sup>{above}</sup>" * bool(above)
+    )
+
+
+def word(op: str) -> str:
+    return WORDS.get(op) or symbol(op)
+
+
+def formula(part: Part, call: Callable[[Part], str | None], nested: bool = False) -> str:
+    """A part as an expression, down to the parts for which `call` has something to say."""
+    if (known := call(part)) is not None:
+        return known
+    tight = part.op in INFIX or part.op in ("negative", "transpose", "index") or not part.op
+    operands = [formula(x, call, tight) for x in part.inputs]
+    first, settings = operands[0], part.settings
+    if part.op == "identity":
+        return first
+    if "exponent" in settings:
+        return f"{first}<sup>{number(settings['exponent'])}</sup>"
+    if part.op in INFIX:
+        text = f" {INFIX[part.op]} ".join(operands)
+        return f"({text})" if nested else text
+    if part.op == "negative":
+        return f"(−{first})" if nested else f"−{first}"
+    if part.op == "transpose" and settings["axes"] == (1, 0):
+        return f"{first}<sup>T</sup>"
+    if part.op == "index":
+        return f"{first}[{key_text(settings['key'], operands[1:])}]"
+    if "of" in settings:
+        return f"{first}[{settings['number'] - 1}]"
+    return f"{word(part.op)}({', '.join(operands)})"
+
+
+def key_text(key: Sequence[Any], arrays: Sequence[str] = ()) -> str:
+    rest = iter(arrays)
+
+    def item(k: Any) -> str:
+        if type(k) is tuple:
+            return ":".join("" if n is None else str(n) for n in k[: 2 if k[2] is None else 3])
+        return "…" if k is ... else next(rest, "·") if type(k) is str else str(k)
+
+    return ", ".join(map(item, key))
+
+
+def number(x: Value) -> str:
+    return re.sub(r"e\+?(-?)0*", r"e\1", f"{float(x):.3g}").replace("-", "−")
+
+
+def size_of(gradient: Array) -> float:
+    return float(norms(np.asarray(gradient)[None])[0])
+
+
+def size_text(size: float) -> str:
+    return number(float(f"{size:.2g}"))
+
+
+def values_text(value: Value) -> str | None:
+    if value is None or not 0 < np.size(value) <= SMALL:
+        return None
+    digits: Any = {"float_kind": lambda x: f"{x:.4g}"}
+    return np.array2string(np.asarray(value), 60, separator=", ", formatter=digits)
+
+
+def tooltip(title: str, shape: Shape, value: Value, gradient: Array | None) -> str:
+    facts = [title, f"shape {shape}"]
+    if text := values_text(value):
+        facts.append(f"value {text}")
+    if gradient is not None:
+        facts += [f"gradient {text}"] if (text := values_text(gradient)) else []
+        facts.append(f"gradient norm {size_of(gradient):.3g}")
+    return "\n".join(facts)

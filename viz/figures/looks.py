@@ -1,0 +1,202 @@
+"""What each drawn part is called, what it says, and its shape and colour."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from minigrad.viz.figures import folding
+from minigrad.viz.figures.labels import (
+    FAINT,
+    INFIX,
+    Line,
+    formula,
+    key_text,
+    number,
+    symbol,
+    word,
+)
+from minigrad.viz.figures.parts import Part, in_order
+from minigrad.viz.figures.reading import Reader
+
+WEIGHTED = "#fde68a", "#a16207"  # the fill and the border
+PLAIN = "#fcdde5", "#be123c"
+INPUT = "#dbeafe", "#1d4ed8"
+OUTPUT = "#dcfce7", "#15803d"
+JOIN, BUNDLE = ("#334155", "#334155"), ("#ffffff", "#334155")
+
+
+@dataclass
+class Look:
+    lines: list[Line]
+    colours: tuple[str, str]
+    marks: dict[Part, str] = field(default_factory=dict)  # what is written beside a wire's arrow
+
+    @property
+    def size(self) -> tuple[float, float]:
+        if not self.lines:
+            return 13, 13
+        width = max(line.width for line in self.lines)
+        height = sum(line.size * (1.4 if "<su" in line.markup else 1.25) for line in self.lines)
+        if len(self.lines) == 1 and width < 27:
+            return (28, 28) if self.colours is PLAIN and width < 19 else (36, 36)
+        return max(width + 11, 48 if self.colours is WEIGHTED else 0), max(height + 8, 26)
+
+    def plus(self, line: Line) -> Look:
+        return replace(self, lines=[*self.lines, line])
+
+
+def name_everything(panel: Reader) -> None:
+    """Give the textbook's letters to the states, inputs, outputs and constants that have none."""
+    parts = panel.parts()
+    taken = {part.name for part in parts}
+
+    def give(part: Part, letters: str) -> None:
+        numbered = (f"{letters[0]}_{n}" for n in itertools.count(2))
+        part.name = part.name or next(
+            n for n in itertools.chain(letters, numbered) if n not in taken
+        )
+        taken.add(part.name)
+
+    for state in panel.states:
+        give(state.before, "srqp")
+        state.after.name = state.before.name
+    carried = {state.after.inputs[0]: state.before.name for state in panel.states}
+    recurrent = {*in_order(carried, lambda part: part.inputs)}
+    for part in parts:
+        if part.kind == "input":
+            users = [user.op for user in parts if part in user.inputs]
+            target = part not in recurrent and {"subtract", "cross_entropy"} & {*users}
+            give(part, "y" if target else "xuvw")
+        elif part.kind == "constant" and (part.shape or _needs_gradient(part)):
+            give(part, ("W" if len(part.shape) > 1 else "b") if _needs_gradient(part) else "c")
+    losses = [end for end in panel.results if not end.shape]
+    for output in panel.outputs.values():
+        inside = folding.contents(output.inputs[0])
+        is_loss = losses and any(x.op == "cross_entropy" or not x.shape for x in inside)
+        output.name = output.name or carried.get(output.inputs[0]) or ("L" if is_loss else None)
+        give(output, "oz")
+    for end in panel.results:
+        end.name = end.name or ("L" if losses == [end] else "result")
+
+
+def _needs_gradient(constant: Part) -> bool:
+    return bool(getattr(constant.at(0).tensor, "requires_grad", False))
+
+
+def tag(constant: Part, brief: bool = False) -> str:
+    """A constant in writing. A brief one leaves out which way round a matrix is."""
+    while brief and not constant.name and constant.op in ("transpose", "astype"):
+        constant = constant.inputs[0]
+    return formula(constant, _constant_text)
+
+
+def _constant_text(part: Part) -> str | None:
+    if part.name:
+        return symbol(part.name)
+    return number(part.at(0).value) if part.kind == "constant" else None
+
+
+def look_of(part: Part, step: int | None, said: set[Part]) -> Look:
+    """`said` are the parts whose names are on a rail or an output, and need not be said again."""
+    if part.kind in ("join", "bundle"):
+        return Look([], JOIN if part.kind == "join" else BUNDLE)
+    if part.kind in ("input", "output"):
+        name = symbol(part.name or "", None if step is None else step + 1)
+        return Look([Line(name, 17)], INPUT if part.kind == "input" else OUTPUT)
+    look = _weighted(part) if _has_weights(part) else _plain(part)
+    if part.name and part not in said:
+        look.lines.insert(0, Line(symbol(part.name)))
+    return look
+
+
+def _has_weights(part: Part) -> bool:
+    weighed = part.op == "matmul" and any(x.fixed for x in part.inputs)
+    looked_up = part.op == "index" and part.inputs[0].fixed and len(part.wires) == 1
+    alone = len(folding.contents(part)) == 1
+    return part.kind in ("gate", "norm") or (alone and (weighed or looked_up))
+
+
+def _weighted(part: Part) -> Look:
+    inside = folding.contents(part)
+    if part.kind == "op":
+        action = "lookup" if part.op == "index" else part.op
+    else:
+        action = word(part.op) if part.op in folding.ACTIVATIONS else "linear"
+    normed = any(x.kind == "norm" for x in inside)
+    lines = [
+        Line(f"<b>{'norm' if part.kind == 'norm' else action}</b>", 16 if len(action) < 5 else 13)
+    ]
+    lines += [Line("of norm", 10)] if normed and part.kind == "gate" else []
+
+    # A norm's own numbers, and the 0 that stands for no bias, would only be noise.
+    constants = [x for x in folding.tags(part) if x.name or x.shape or not (normed or _is_zero(x))]
+    constants.sort(key=lambda x: -len(x.shape))
+    texts = [tag(x, brief=part.kind != "op") for x in constants]
+    lines += [Line(text, 13, FAINT) for text in _wrapped(texts)]
+    cuts = {_cut_text(x): None for x in inside if "of" in x.settings or "key" in x.settings}
+    lines += [Line(text, 10, FAINT) for text in cuts if part.kind == "gate"]
+    return Look(lines, WEIGHTED, dict.fromkeys(folding.added(part) if not normed else [], "+"))
+
+
+def _is_zero(constant: Part) -> bool:
+    return constant.kind == "constant" and not np.any(constant.at(0).value)
+
+
+def _cut_text(part: Part) -> str:
+    if "key" in part.settings:
+        return f"[{key_text(part.settings['key'])}]"
+    return "part {number} of {of}".format(**part.settings)
+
+
+def _wrapped(texts: list[str]) -> Iterator[str]:
+    per_line = 2 if all(Line(text).width < 30 for text in texts) else 1
+    for i in range(math.ceil(len(texts) / per_line)):
+        yield ", ".join(texts[i * per_line : (i + 1) * per_line])
+
+
+def _plain(part: Part) -> Look:
+    inside = [x for x in folding.contents(part) if x is part or x.op not in folding.PLUMBING]
+    wires = [*dict.fromkeys(x for x in in_order(part.wires, _bundled) if x.kind != "bundle")]
+    if part.kind == "piece":
+        return Look([Line(_cut_text(part), 10)], PLAIN)
+    if len(inside) == 1 and (text := _short_form(part, wires)):
+        return Look([Line(text, 20 if len(text) == 1 and text != "σ" else 13)], PLAIN)
+
+    # A wire is called by its name if it has one, and else by a letter beside its arrow.
+    names = [x.name for x in wires]
+    calls = {x: symbol(x.name) for x in wires if x.name and names.count(x.name) == 1}
+    calls = {x: name for x, name in calls.items() if x.kind != "state"}
+    rest = [x for x in wires if x not in calls]
+    marks = {x: f"<i>{chr(ord('a') + i % 26)}</i>" for i, x in enumerate(rest)}
+    calls |= marks if len(rest) > 1 else dict.fromkeys(rest, "•")
+
+    def call(x: Part) -> str | None:
+        if x.absorbed and x.op in folding.PLUMBING:
+            return formula(x.inputs[0], call, nested=True)
+        return tag(x) if x.fixed and x.op not in INFIX else calls.get(x)
+
+    return Look([Line(formula(part, call))], PLAIN, marks if len(rest) > 1 else {})
+
+
+def _bundled(part: Part) -> list[Part]:
+    return part.wires if part.kind == "bundle" else []
+
+
+def _short_form(part: Part, wires: list[Part]) -> str | None:
+    """Such as "×", "1 −", "+ b" or "tanh", where the wires leave no doubt about the rest."""
+    fixed = [x for x in part.inputs if x.fixed]
+    if len(part.inputs) - len(fixed) != len(wires) or {"exponent", "key"} & {*part.settings}:
+        return None
+    if part.op in INFIX and len(fixed) == 1:
+        sign, constant = INFIX[part.op], formula(fixed[0], _constant_text, nested=True)
+        leads = part.inputs[0].fixed and part.op not in ("add", "multiply")
+        return f"{constant} {sign}" if leads else f"{sign} {constant}"
+    if part.op in ("add", "multiply"):
+        return INFIX[part.op]
+    either_order = part.op in ("maximum", "minimum", "stack", "cross_entropy")
+    return word(part.op) if not fixed and (len(wires) == 1 or either_order) else None

@@ -1,0 +1,306 @@
+"""Reads a graph as panels. A panel is the loops of one length, and what acts on their steps.
+
+Its parts describe one step of them all: inputs, layers, head and loss. What mixes the steps
+afterwards, such as the mean of the losses, is its tail. A loop that feeds another by any other way
+than step for step, as an encoder does a decoder, gets a panel of its own.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from minigrad import ops
+from minigrad.graph import Node, history
+from minigrad.loops.compiled import compiled
+from minigrad.loops.plain import looped
+from minigrad.losses import surprise
+from minigrad.tensors import Tensor, Value
+from minigrad.viz.figures import repeated, stepwise
+from minigrad.viz.figures.compiled import CompiledLoop
+from minigrad.viz.figures.parts import (
+    Part,
+    Sample,
+    State,
+    Untileable,
+    applied,
+    in_order,
+    name_of,
+    passing,
+)
+from minigrad.viz.figures.stepwise import Time, results_of
+
+MOST_LOOPS, MOST_PANELS, MOST_PARTS, MOST_PORTS = 16, 4, 600, 8
+MOST_NODES = 60_000  # a larger graph is not searched for steps
+
+Loop = CompiledLoop | repeated.RepeatedLoop
+
+
+class Found(NamedTuple):
+    """What a tensor is in a panel: a part at every step, at one `step`, or else in the tail."""
+
+    part: Part
+    time: Time | None = None
+    step: int | None = None
+
+
+def find_loops(nodes: Sequence[Node], gradients: bool) -> list[Loop]:
+    """The loops among `nodes`, oldest first."""
+    loops: list[Loop] = [CompiledLoop(node, gradients) for node in nodes if node.op is compiled]
+    if len(nodes) > MOST_NODES:
+        return []
+    origins = repeated.views_of_weights(nodes)
+    loops += [repeated.plain_loop(node, nodes, origins) for node in nodes if node.op is looped]
+    while len(loops) <= MOST_LOOPS:
+        taken = {node for loop in loops for node in loop.nodes}
+        nodes = [node for node in nodes if node not in taken and node.op is not looped]
+        try:
+            loop = repeated.handwritten_loop(nodes, origins)
+        except Untileable:
+            if not loops:
+                raise
+            loop = None
+        if loop is None:
+            return sorted(loops, key=lambda loop: loop.nodes[0].serial)
+        loops.append(loop)
+    raise Untileable(f"it has more than {MOST_LOOPS} loops")
+
+
+def read_panels(outputs: list[Tensor], loops: list[Loop], most_steps: int) -> list[Reader]:
+    """The panels, oldest first."""
+    panels: list[Reader] = []
+    links: dict[Hashable, str] = {}
+    while outputs:
+        nodes = history(outputs)
+        behind = set(nodes)
+        loops = [loop for loop in loops if loop.nodes[0] in behind]
+        if not loops or len(panels) == MOST_PANELS:
+            raise Untileable("its loops do not fit in one picture")
+        alike = [*itertools.takewhile(lambda loop: loop.steps == loops[-1].steps, loops[::-1])]
+        for count in range(len(alike), 0, -1):
+            reader = Reader(loops[-count:], loops[:-count], most_steps, dict(links))
+            if reader.read(nodes, outputs):
+                break
+        else:
+            raise Untileable("its loop feeds itself by another way than its states")
+        panels.insert(0, reader)
+        outputs, loops, links = reader.linked, loops[:-count], reader.links
+    return panels
+
+
+class Reader:
+    """One panel. `links` names the values that pass from one panel to another."""
+
+    def __init__(
+        self, loops: list[Loop], earlier: list[Loop], most_steps: int, links: dict[Hashable, str]
+    ) -> None:
+        self.loops, self.links = loops, links
+        self.steps = steps = loops[0].steps
+        self.shown = [*range(steps)] if steps <= max(most_steps, 4) else [0, steps - 2, steps - 1]
+        self.states: list[State] = []
+        self.outputs: dict[Part, Part] = {}  # by the part that they show
+        self.ports: dict[tuple[Part, int | None], Part] = {}
+        self.results: list[Part] = []  # the ends of the tail
+        self.sources: list[Tensor] = []  # what comes in, and whose making is not drawn here
+        self.linked: list[Tensor] = []
+        self.undrawn = 0
+        self._earlier = {node for loop in earlier for node in loop.nodes}
+        self._found: dict[Hashable, Found] = {}
+        self._given: dict[Hashable, Part] = {}
+
+    def read(self, nodes: list[Node], outputs: list[Tensor]) -> bool:
+        """Whether the loops make one panel. They do not if one is behind another's source."""
+        starts = {loop.nodes[0]: loop for loop in self.loops}
+        inside = {node for loop in self.loops for node in loop.nodes}
+        for node in nodes:
+            if node in starts:
+                starts[node].read(self)
+            elif node not in inside:
+                found = [self._found.get(getattr(x, "key", None)) for x in node.inputs]
+                if any(found):
+                    self._follow(node, found)
+        behind = history(self.sources)
+        if not inside.isdisjoint(behind):
+            return False
+        self.undrawn = len({*behind} - {*history(self.linked)})
+        for x in outputs:
+            self._finish(x)
+
+        tail = in_order(self.results, lambda part: [] if part.kind == "port" else part.inputs)
+        self.ports = {key: port for key, port in self.ports.items() if port in tail}
+        if len(self.ports) > MOST_PORTS or any(t not in (None, *self.shown) for _, t in self.ports):
+            raise Untileable("what follows its loop treats the steps one by one")
+        for (part, step), port in self.ports.items():
+            port.inputs = [self._show(part, step)]
+        if len(self.parts()) > MOST_PARTS:
+            raise Untileable(f"one step has more than {MOST_PARTS} parts")
+        return True
+
+    def parts(self) -> list[Part]:
+        ends = [part for state in self.states for part in (state.before, state.after)]
+        return in_order([*ends, *self.outputs.values(), *self.results], lambda part: part.inputs)
+
+    # What the loops give
+
+    def add_state(self, state: State, initial: Value) -> None:
+        self.states.append(state)
+        while getattr(initial, "node", None) and initial.node.op is ops.identity:
+            initial = initial.node.inputs[0]
+            state.before.name = state.before.name or initial.name
+        state.origin = self._source(initial)
+
+    def found_sequence(self, key: Hashable, part: Part, time: Time) -> None:
+        self._found[key] = Found(part, time)
+
+    def found_step(self, key: Hashable, part: Part, step: int) -> None:
+        self._found[key] = Found(part, step=step)
+
+    # What they take
+
+    def sequence(
+        self, x: Tensor, value: Value, time: Time, name: str | None = None, depth: int = 0
+    ) -> Part:
+        """One step of x, with the ops before the loop that made it step by step."""
+        if (found := self._found.get(x.key)) and found.time == time:
+            return found.part
+        if (x.key, time) not in self._given:
+            node = x.node if not found and depth < 20 else None
+            if node and (times := stepwise.times_of_inputs(node, time, self.steps)):
+                for i, part in enumerate(self._each_step(node, time, times, depth + 1)):
+                    self._given[(node, i), time] = part
+            else:
+                part = self._given[x.key, time] = self._part("input", x, value, time)
+                part.name = self._source(x) or name or part.name
+        return self._given[x.key, time]
+
+    def constant(self, x: Value, value: Value, depth: int = 0) -> Part:
+        """A value that every step shares. If it has no name, its last few ops are spelt out."""
+        key = x.key if isinstance(x, Tensor) else object()
+        if key not in self._given:
+            part = self._given[key] = self._part("constant", x, value, None)
+            part.fixed, node = True, getattr(x, "node", None)
+            simple = node and type(node.result) is not tuple and len(node.inputs) <= 2
+            if node and simple and not part.name and depth < 3 and not self._after_loop(x):
+                inputs = [self.constant(*use, depth + 1) for use in zip(node.inputs, node.values)]
+                part.kind = "op"
+                applied(node.op.name, node.settings, inputs, [part], several=False)
+            else:
+                part.name = self._source(x) or part.name
+        return self._given[key]
+
+    def _after_loop(self, x: Tensor) -> bool:
+        return bool(self._earlier) and not self._earlier.isdisjoint(history([x]))
+
+    def _source(self, x: Value) -> str | None:
+        """Note that x comes in from outside. If an earlier panel makes it, return its name."""
+        if not isinstance(x, Tensor) or not x.requires_grad:
+            return None
+        self.sources.append(x)
+        if not self._after_loop(x):
+            return None
+        self.linked.append(x)
+        return self.links.setdefault(x.key, chr(ord("A") + len(self.links) % 26))
+
+    def _part(self, kind: str, x: Value, value: Value, time: Time | None) -> Part:
+        shape = np.shape(value)
+        if time is None:
+            return Part(kind, shape, name_of(x), lambda t: Sample(x, value))
+        return Part(
+            kind,
+            time.step_shape(shape, self.steps),
+            name_of(x),
+            lambda t: Sample(x, value, time.pick(shape, self.steps, t)),
+        )
+
+    # What follows them
+
+    def _follow(self, node: Node, found: list[Found | None]) -> None:
+        """Take in an op that uses what the loops gave."""
+        first, made = found[0], [(node, i) for i in range(len(results_of(node)))]
+        if node.op is looped:
+            self._found.update((key, each) for key, each in zip(made, found) if each)
+        elif first and (time := self._gathered(node, first.part, found)):
+            self.found_sequence(made[0], first.part, time)
+        elif first and first.time and (steps := self._taken_apart(node, first.time)):
+            for key, step in zip(made, steps):
+                self.found_step(key, first.part, step)
+        else:
+            for time in stepwise.possible_times(results_of(node)[0].shape, self.steps):
+                times = stepwise.times_of_inputs(node, time, self.steps)
+                if times and all(not f or (t and f.time == t) for f, t in zip(found, times)):
+                    for key, part in zip(made, self._each_step(node, time, times)):
+                        self.found_sequence(key, part, time)
+                    return
+            uses = zip(found, node.inputs, node.values)
+            inputs = [self._in_tail(each) if each else self.constant(*use) for each, *use in uses]
+            self._found.update(zip(made, map(Found, self._apply(node, inputs, None))))
+
+    def _gathered(self, node: Node, part: Part, found: list[Found | None]) -> Time | None:
+        """Where time is, if this op joins one part's steps into a sequence."""
+        if node.op not in (ops.stacking, ops.joining) or len(found) != self.steps:
+            return None
+        if any(each != Found(part, step=step) for step, each in enumerate(found)):
+            return None
+        axis = node.settings["axis"]
+        return Time(axis, node.result.shape[axis] // self.steps)
+
+    def _taken_apart(self, node: Node, time: Time) -> Sequence[int]:
+        if node.op is ops.unstacking and Time(node.settings["axis"]) == time:
+            return range(self.steps) if len(node.result) == self.steps else []
+        step = stepwise.step_picked(node, time, self.steps)
+        return [step] if step in self.shown else []  # type: ignore[list-item]
+
+    def _each_step(
+        self, node: Node, time: Time, times: list[Time | None], depth: int = 0
+    ) -> Sequence[Part]:
+        inputs = [
+            self.sequence(x, value, its, depth=depth) if its else self.constant(x, value)
+            for x, value, its in zip(node.inputs, node.values, times)
+        ]
+        return inputs if stepwise.moves_only_time(node, time) else self._apply(node, inputs, time)
+
+    def _apply(self, node: Node, inputs: list[Part], time: Time | None) -> Sequence[Part]:
+        several = type(node.result) is tuple
+        made = node.outputs() if several else [node.outputs()]
+        results = [self._part("op", x, x.value, time) for x in made]
+        inputs = inputs[:2] if node.op is surprise else inputs  # the third only lists the classes
+        return applied(node.op.name, node.settings, inputs, results, several)
+
+    def _in_tail(self, found: Found) -> Part:
+        if found.time is None and found.step is None:
+            return found.part
+        return self.ports.setdefault((found.part, found.step), Part("port", found.part.shape))
+
+    def _show(self, part: Part, step: int | None) -> Part:
+        """The output that shows a part above its step, or above every step."""
+        if part not in self.outputs:
+            self.outputs[part] = passing("output", part)
+            self.outputs[part].only = set()
+        output = self.outputs[part]
+        output.only = None if step is None or output.only is None else output.only | {step}
+        return output
+
+    def _finish(self, x: Tensor) -> None:
+        found, link = self._found.get(x.key), self.links.get(x.key)
+        if found is None:
+            self.linked.append(x)
+        elif link or not self._is_final_state(x):
+            if link or (found.time is None and found.step is None):
+                self.results.append(end := passing("output", self._in_tail(found)))
+                end.shape, end.at = x.shape, lambda t: Sample(x, x.value)
+            else:
+                end = self._show(found.part, found.step)
+            end.name = link or x.name or end.name
+
+    def _is_final_state(self, x: Tensor) -> bool:
+        """Whether x is on show already, at the ends of the rails."""
+        found = self._found.get(x.key)
+        if found and x.node and x.node.op in (ops.reshaping, ops.stacking) and found.step is None:
+            return not found.time and all(map(self._is_final_state, x.node.inputs))
+        return any(
+            found == Found(state.after.inputs[0], step=0 if state.reverse else self.steps - 1)
+            for state in self.states
+        )
