@@ -52,7 +52,8 @@ def gradient_flow(models: Source | Mapping[str, Source], name: str | None = None
     `models` is a loss or a timeline, or several by label. There is a line for each state of each
     scan, or with `name`, for that value alone.
 
-    >>> y, _ = mg.models.LSTM(2, 4)(np.ones((20, 1, 2)))
+    >>> from minigrad.models import LSTM
+    >>> y, _ = LSTM(2, 4)(np.ones((20, 1, 2)))
     >>> [line.get_label() for line in gradient_flow({"LSTM": y[-1].sum()}).axes[0].lines]
     ['LSTM, h', 'LSTM, C']
     """
@@ -88,7 +89,7 @@ def bptt_terms(source: Source, weight: Tensor) -> Chart:
     positive = [size for each in sizes for size in each if size > 0]
     if positive and max(positive) > 100 * min(positive):
         axes.set_yscale("log")
-    _legend(axes)
+    _legend(axes, loc="lower left", bbox_to_anchor=(0, 1), ncols=3, borderaxespad=0)
     return chart
 
 
@@ -248,11 +249,11 @@ def _mark(axes: Axes, x: Array, height: int, marker: str, colour: str) -> None:
         axes.scatter(x, [height] * x.size, c=colour, marker=marker, transform=edge, clip_on=False)
 
 
-def _legend(axes: Axes) -> None:
+def _legend(axes: Axes, **place: Any) -> None:
     # The labels go in afterwards, because a legend drops any that starts with an underscore.
     drawn = [*axes.patches, *axes.lines]
     if labelled := [x for x in drawn if not str(x.get_label()).startswith("_child")]:  # no label
-        legend = axes.legend(labelled, [""] * len(labelled), edgecolor="none")
+        legend = axes.legend(labelled, [""] * len(labelled), edgecolor="none", **place)
         for text, artist in zip(legend.get_texts(), labelled):
             text.set(text=artist.get_label(), **_as_typed(9))
 

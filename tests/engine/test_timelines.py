@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import minigrad as mg
+from minigrad.models import GRU, LSTM
 
 N = 3
 
@@ -165,6 +166,16 @@ def test_stacked_scans_share_out_tied_weights_and_an_embedding(either_loop):
         assert_allclose(sum(line.terms(weight).sum(axis=0) for line in lines), weight.grad)
     assert_array_equal(lines[0].terms(table).any(axis=2), np.eye(3, 4))
     assert not lines[2].terms(V).any()
+
+
+@pytest.mark.parametrize("kind", [LSTM, GRU])
+def test_each_cell_of_a_layer_has_its_own_timeline(either_loop, kind):
+    layer = kind(2, N, 2, dropout=0.3, bidirectional=True, dtype=float, recurrent_dropout=0.3)
+    loss = (layer(parameter(4, 3, 2), lengths=[4, 0, 2])[0] ** 2).sum()
+    loss.backward()
+    for cell, line in zip(layer.cells, mg.timelines(loss), strict=True):
+        for weight in cell.parameters():
+            assert_allclose(line.terms(weight).sum(axis=0), weight.grad, atol=1e-12)
 
 
 def test_an_update_changes_nothing_and_no_hook_runs(either_loop):

@@ -1,0 +1,36 @@
+"""`minigrad tour`: write the tour to a file."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import webbrowser
+from pathlib import Path
+from typing import Any
+
+
+def add_to(commands: Any) -> None:
+    summary = "write a page that shows why an RNN forgets and how an LSTM remembers"
+    parser = commands.add_parser("tour", help=summary, description=summary)
+    parser.add_argument(
+        "-o", "--output", type=Path, default="tour.html", help="the file (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--seed", type=int, default=0, help="decides all weights and data (default: %(default)s)"
+    )
+    parser.add_argument("--open", action="store_true", help="then show the page in a browser")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from minigrad.viz import tour
+
+    path: Path = arguments.output
+    if arguments.seed < 0:
+        raise ValueError(f"--seed must be 0 or more, not {arguments.seed}")
+    if path.is_dir() or not os.access(path.parent, os.W_OK):  # better now than after the training
+        raise ValueError(f"cannot write {path}; give -o a file in a folder that you can write to")
+    path.write_text(tour.page(arguments.seed, progress=True), "utf-8")
+    print(f"Wrote {path}. Open it in a browser.")
+    if arguments.open:
+        webbrowser.open(path.resolve().as_uri())
