@@ -49,12 +49,12 @@ class Node:
     ) -> None:
         self.op = op
         self.inputs = inputs
-        self.values = values
+        self.values = tuple(values)  # the garbage collector soon learns to skip a tuple of arrays
         self.settings = settings
         self.result = result
         if wanted is None:
             wanted = [i for i, x in enumerate(inputs) if isinstance(x, Tensor) and x.tracked]
-        self.wanted = wanted
+        self.wanted = tuple(wanted)
         self.serial = next(serials)
         self.step = mode.step
         self.notes: dict[int, Notes] | None = None
@@ -62,10 +62,10 @@ class Node:
     def outputs(self, in_graph: bool = True) -> Value:
         """The result as tensors. Only floats have gradients."""
         if type(self.result) is tuple:
-            return tuple(
-                Tensor(value, in_graph and value.dtype.kind == "f", self, index)
-                for index, value in enumerate(self.result)
-            )
+            tensors = []
+            for index, value in enumerate(self.result):
+                tensors.append(Tensor(value, in_graph and value.dtype.kind == "f", self, index))
+            return tuple(tensors)
         return Tensor(self.result, in_graph, self)
 
 

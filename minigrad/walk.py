@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -30,8 +31,8 @@ def walk(
     arrays, or tensors if `create_graph`. With `as_recorded`, parameters may have been updated.
     """
     leads_on = None if targets is None else _leading_to(targets, (x for x, _ in seeds))
-    kept = {x.key for x in targets or ()}
-    found: dict[Hashable, Value] = {}
+    kept = {x.key for x in targets} if targets else ()
+    found: dict[Any, Value] = {}
     at_leaves: dict[Tensor, Value] = {}
     at_nodes: dict[Node, dict[int, Value]] = {}
     newest_first: list[tuple[int, Node]] = []
@@ -84,11 +85,11 @@ def walk(
         for i, g in apply_rules(node, arrived, wanted, create_graph):
             send(node.inputs[i], g)
 
-    for leaf, g in at_leaves.items():
-        found[leaf] = _hooked(leaf.leaf_notes, g, create_graph) if leaf.leaf_notes else g
-    if targets is None:
-        return {x: g for x, g in found.items() if isinstance(x, Tensor)}
-    return {x: found[x.key] for x in targets if x.key in found}
+    for leaf in at_leaves:
+        if leaf.leaf_notes and leaf.leaf_notes.hooks:
+            at_leaves[leaf] = _hooked(leaf.leaf_notes, at_leaves[leaf], create_graph)
+    found.update(at_leaves)
+    return found if targets is None else {x: found[x.key] for x in targets if x.key in found}
 
 
 def apply_rules(
@@ -96,9 +97,9 @@ def apply_rules(
 ) -> list[tuple[int, Value]]:
     """The gradients of the wanted inputs, each with its input's shape and dtype."""
     op, y, inputs = node.op, node.result, node.values
-    g = [arrived.get(i) for i in range(len(y))] if type(y) is tuple else arrived[0]
+    g = [*map(arrived.get, range(len(y)))] if type(y) is tuple else arrived[0]
     if create_graph:
-        y, inputs = node.outputs(), [_for_recording(*pair) for pair in zip(node.inputs, inputs)]
+        y, inputs = node.outputs(), tuple(map(_for_recording, node.inputs, inputs))
 
     arguments, settings = (g, y, *inputs), node.settings
     joint = op.joint(*arguments, **settings) if op.joint else None

@@ -32,10 +32,7 @@ def with_mask(step: Step, mask: Tensor) -> Step:
 
         recording = Recording([Spec(x.shape, x.dtype) for x in inputs], masked)
         results = recording.call(flat_step)
-        if results is None and recording.escaped:
-            real = recording.abandon("a tensor escapes from it")
-            results = [real[slot] for slot in recording.outputs]
-        elif results is None:
+        if results is None:
             results = _run(recording.program(), [*inputs, *recording.constants.values()], mask)
         return unflatten(results, nestings[0])
 

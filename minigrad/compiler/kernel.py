@@ -38,17 +38,13 @@ _PLACES = {
 
 
 class Backward(NamedTuple):
-    """A backward loop, and which of the step's inputs its results are the gradients of.
-
-    Its arrays are the step's inputs; the `carried` gradients so far; those of the `given` ys; and
-    then, to be filled, the new `carried` ones, the `sequences`, and the `totals`.
-    """
+    """A backward loop. Its arrays are the step's inputs; the gradients so far of the `carried`
+    inputs; those of the outputs `ys`; and then, to be filled, those of the inputs `results`."""
 
     loop: Loop
-    given: list[int]
     carried: list[int]
-    sequences: list[int]
-    totals: list[int]
+    ys: list[int]
+    results: list[int]
 
 
 class Kernel:
@@ -63,7 +59,7 @@ class Kernel:
         self.wanted = [*wanted, *(any(wanted[b.source] for b in m.blocks) for m in self.matrices)]
         self.weights = sorted({block.source for m in self.matrices for block in m.blocks})
         self._pullback = functools.cache(functools.partial(pullback, self.step, self.wanted))
-        self._backward: dict[tuple[int, ...], Backward] = {}
+        self._backward: dict[tuple[bool, ...], Backward] = {}
 
         everything = tuple(range(len(step.outputs)))
         slots = to_save(self.step, self.states, self._pullback(everything)) if any(wanted) else []
@@ -72,32 +68,38 @@ class Kernel:
         self.forward = self._forward_loop()
         self.cost = _cost(self.forward.stages, vectors)
 
-    def backward(self, given: tuple[int, ...]) -> Backward:
-        """The loop that starts from gradients of the given outputs. The others send nothing back,
-        not even 0 · NaN."""
-        if given not in self._backward:
+    def backward(self, flags: tuple[bool, ...]) -> Backward:
+        """The loop that starts from gradients of the flagged outputs. The others send nothing back,
+        not even 0 · NaN, unless they are states that a later step's gradient reaches."""
+        if flags not in self._backward:
+            given = tuple(i for i, flag in enumerate(flags) if flag)
             reached = self._pullback(given).reached
-            closed = tuple(sorted({*given, *(i for i in reached if i < self.states)}))
-            self._backward[given] = (
-                self._backward_loop(given) if closed == given else self.backward(closed)
+            closed = tuple(
+                flag or (i < self.states and i in reached) for i, flag in enumerate(flags)
             )
-        return self._backward[given]
+            self._backward[flags] = (
+                self._backward_loop(given) if closed == flags else self.backward(closed)
+            )
+        return self._backward[flags]
 
     def run(self, loop: Loop, plan: Schedule, saved: Array, arrays: list[Array]) -> None:
-        sizes, itemsize, layout = plan.sizes, self.vectors.dtype.itemsize, loop.layout
-        call = loop.call
+        """Make the native call. The caller has checked each array's shape, dtype and strides."""
+        sizes, layout, call = plan.sizes, loop.layout, loop.call
         if sizes.threads > 1:
             crew.wake(self.vectors.target, sizes.threads)
-        weights = [arrays[i] for i in self.weights]
-        key = (layout, *map(id, weights))
-        kept = workspace.packed(key)
-        packed = workspace.take(layout.packed_size * itemsize) if kept is None else kept
         each = layout.scratch(sizes.rows, sizes.chunk_rows)[2]
-        scratch = workspace.take(sizes.parts * each * itemsize)
-        call((*plan.tables, packed, scratch, saved, *arrays), kept is None)
+        scratch = workspace.take(sizes.parts * each * layout.itemsize + layout.packed_in_scratch)
+        if layout.packed_in_scratch:
+            call((*plan.tables, scratch, scratch, saved, *arrays), True)
+        else:
+            weights = [*map(arrays.__getitem__, self.weights)]
+            key = (layout, *map(id, weights))
+            kept = workspace.packed(key)
+            packed = workspace.take(layout.packed_size * layout.itemsize) if kept is None else kept
+            call((*plan.tables, packed, scratch, saved, *arrays), kept is None)
+            if kept is None:
+                workspace.keep_packed(key, packed, weights)
         workspace.give_back(scratch)
-        if kept is None:
-            workspace.keep_packed(key, packed, weights)
 
     def _forward_loop(self) -> Loop:
         step, count = self.step, len(self.roles)
@@ -149,7 +151,7 @@ class Kernel:
         stages = self._stages(program, sources, sinks, len(carried))
         layout = Layout(stages, self.vectors, self.saved_frame)
         loop = Loop(stages, layout, next(numbers), gradients)
-        return Backward(loop, ys, carried, sequences, [source for source, _ in uses])
+        return Backward(loop, carried, ys, [*carried, *sequences, *(source for source, _ in uses)])
 
     def _backward_step(
         self, derived: Pullback, carried: list[int], ys: list[int], others: list[int]

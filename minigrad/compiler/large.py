@@ -11,17 +11,16 @@ from typing import Any
 
 import numpy as np
 
+import minigrad as mg
 from minigrad.compiler import workspace
 from minigrad.compiler.matrices import Block, Matrix, round_up
 from minigrad.compiler.native import crew, target
 from minigrad.compiler.native.matmul import PACKED, B, Shape, matmul_call
 from minigrad.compiler.native.moves import packing
 from minigrad.compiler.passes.rewriting import NoNativeForm
-from minigrad.compiler.plan import Plan
-from minigrad.compiler.run import Run
 from minigrad.compiler.schedule import get_num_threads, threads_for
 from minigrad.loops.plain import Course
-from minigrad.loops.program import Spec
+from minigrad.loops.program import Program, Spec
 from minigrad.loops.recording import record
 from minigrad.modes import mode
 from minigrad.tensors import Array, Tensor, Value
@@ -83,19 +82,18 @@ def by_rows(
     specs = [Spec(x.shape[1:], x.dtype) for x in sequences]
     specs += [Spec(np.shape(x), getattr(x, "dtype", type(x))) for x in shared]
     try:
-        plan, constants = _plan(function, len(arrays), *specs)
-        run = Run(plan, Course(0, len(arrays), rows // batch), (), checkpoint=False)
-        results = run.forward([*sequences, *shared, *constants])
+        step, constants = _as_step(function, len(arrays), *specs)
+        inputs = [*sequences, *shared, *constants]
+        course = Course(0, len(arrays), rows // batch)
+        results = mg.compiler.prepare(step, course, (False,) * len(inputs), False).forward(inputs)
     except NoNativeForm:
         return function(*arrays, *shared)
     return [y.reshape(*lead, *y.shape[2:]) for y in results]
 
 
 @functools.lru_cache(maxsize=64)
-def _plan(function: Any, sequences: int, *specs: Spec) -> tuple[Plan, list[Value]]:
+def _as_step(function: Any, sequences: int, *specs: Spec) -> tuple[Program, list[Value]]:
     program, constants = record(function, specs)
-    step = replace(
-        program, arguments=program.inputs[:sequences], constants=program.inputs[sequences:]
-    )
-    plan = Plan(step, 0, (False,) * len(step.inputs), ragged=False)
-    return plan, [getattr(x, "value", x) for x in constants]
+    arguments, closed_over = program.inputs[:sequences], program.inputs[sequences:]
+    step = replace(program, arguments=arguments, constants=closed_over)
+    return step, [getattr(x, "value", x) for x in constants]

@@ -1,13 +1,8 @@
-"""From a recorded step to its kernel: the early passes, and what does not fit the kernel's form.
-
-A kernel computes in one dtype, on dense arrays with an entry for every row. The plan converts the
-scan's inputs to that, and the gradients back.
-"""
+"""From a recorded step to its kernel: the early passes, and the check that it can be compiled."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,8 +15,8 @@ from minigrad.compiler.passes.hoist import hoist
 from minigrad.compiler.passes.lower import FOLDS
 from minigrad.compiler.passes.rewriting import ELEMENTWISE, VIEWS, NoNativeForm, slots_read
 from minigrad.compiler.passes.rows import Role, one_row
-from minigrad.loops.program import Program
-from minigrad.tensors import Array, Value
+from minigrad.loops.program import Program, Spec
+from minigrad.tensors import Shape
 
 _MOVES = {*VIEWS, ops.joining, ops.stacking, ops.where, ops.identity, ops.detach}
 _TESTS = {ops.less, ops.less_equal, ops.equal, ops.not_equal, ops.both, ops.either, ops.invert}
@@ -33,6 +28,9 @@ kernel_for = functools.lru_cache(maxsize=128)(Kernel)
 
 
 class Plan:
+    """A kernel computes in one dtype, on dense arrays with an entry for every row. The plan says
+    how the scan's inputs become those: `direct`ly, or through an adapter."""
+
     def __init__(
         self, program: Program, states: int, wanted: tuple[bool, ...], ragged: bool
     ) -> None:
@@ -43,31 +41,38 @@ class Plan:
         row = one_row(step, states, ragged, self.dtype)
         if ragged and row.batch is None:
             raise NoNativeForm("it mixes rows that have different lengths")
-        self.batch = row.batch or 1
 
         self.inputs = [step.specs[slot] for slot in step.inputs]
         self.outputs = [step.specs[slot] for slot in step.outputs]
-        self.picks = None
-        if not self.before.instructions:
-            self.picks = [program.inputs.index(slot) for slot in step.inputs]
         self.wanted = self._follow(wanted)
-        self.kernel = kernel_for(
-            row.step, row.roles, self.wanted, target.Vectors(target.host(), self.dtype)
-        )
+        vectors = target.Vectors(target.host(), self.dtype)
+        self.kernel = kernel_for(row.step, row.roles, self.wanted, vectors)
+        self.batch, self.in_time = row.batch or 1, range(states, states + self.sequences)
 
-        # The shape of each of the kernel's inputs, less the axis of time.
-        self.shapes = [spec.shape for spec in self.inputs]
-        self.widened = []
-        for i, (role, batched) in enumerate(zip(row.roles, row.batched)):
-            if row.batch is not None and role is not Role.SHARED:
-                self.shapes[i] = (row.batch, *self.shapes[i][batched:])
-                if self.shapes[i] != self.inputs[i].shape:
-                    self.widened.append(i)
-        self.integers = [
-            i for i, s in enumerate(self.inputs) if getattr(s.dtype, "kind", "f") in "iu"
+        self._shapes = [
+            spec.shape
+            if row.batch is None or role is Role.SHARED
+            else (row.batch, *spec.shape[own:])
+            for spec, role, own in zip(self.inputs, row.roles, row.batched)
         ]
-        self.in_time = range(states, states + self.sequences)
-        self.mixed = any(spec.dtype != self.dtype for spec in self.outputs)
+        self.widened = [i for i, spec in enumerate(self.inputs) if spec.shape != self._shapes[i]]
+        self.integers = [i for i, spec in enumerate(self.inputs) if _kind(spec) in "iu"]
+        self.direct = (
+            step.inputs == program.inputs
+            and not (self.widened or self.integers)
+            and all(spec.dtype == self.dtype for spec in self.outputs)
+            and any(self.wanted) == any(wanted)
+        )
+        self._remembered: tuple[int, tuple[list[Shape], list[Shape]]] = -1, ([], [])
+
+    def shapes(self, steps: int) -> tuple[list[Shape], list[Shape]]:
+        """Of the kernel's inputs, and of its outputs."""
+        last_steps, shapes = self._remembered
+        if steps != last_steps:
+            inputs = [(steps, *s) if i in self.in_time else s for i, s in enumerate(self._shapes)]
+            outputs = [(steps,) * (i >= self.states) + y.shape for i, y in enumerate(self.outputs)]
+            self._remembered = steps, (shapes := (inputs, outputs))
+        return shapes
 
     def _follow(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
         """Which of the step's inputs need gradients, given which of the scan's do."""
@@ -79,33 +84,12 @@ class Plan:
             if instruction.op.differentiable and not needs.isdisjoint(instruction.inputs):
                 needs.update(instruction.outputs)
         specs = zip(before.outputs, self.inputs)
-        return tuple(slot in needs and np.dtype(spec.dtype).kind == "f" for slot, spec in specs)
+        return tuple(slot in needs and _kind(spec) == "f" for slot, spec in specs)
 
-    def arrays(self, values: Sequence[Value], steps: int) -> list[Array]:
-        """The step's inputs as native code reads them. Nothing else is ever passed to it."""
-        for i in self.integers:
-            limit = 2 ** (np.finfo(self.dtype).nmant + 1)
-            if not -limit < int(values[i].min()) <= int(values[i].max()) < limit:
-                raise NoNativeForm(f"it uses integers too large for {self.dtype}")
-        dtype = self.dtype
-        arrays = [np.asarray(x, dtype, "C") for x in values]
-        shapes = self.shapes.copy()
-        for i in self.in_time:
-            shapes[i] = (steps, *shapes[i])
-        for i in self.widened:
-            narrow = arrays[i][:, None] if i in self.in_time else arrays[i]
-            arrays[i] = np.broadcast_to(narrow, shapes[i]).copy()
-        if [array.shape for array in arrays] != shapes:
-            raise RuntimeError(
-                f"a step was recorded for shapes {shapes} and given {[a.shape for a in arrays]}"
-            )
-        return arrays
 
-    def narrowed(self, i: int, gradient: Array) -> Any:
-        """The gradient of a widened input."""
-        if i in self.in_time:
-            return gradient.sum(axis=1)
-        return gradient.sum(axis=0, keepdims=True)
+def _kind(spec: Spec) -> str:
+    """NumPy's letter for the dtype, or "-" for a Python number, which fits any."""
+    return getattr(spec.dtype, "kind", "-")
 
 
 def _check(step: Program) -> np.dtype[Any]:
@@ -125,7 +109,7 @@ def _check(step: Program) -> np.dtype[Any]:
     specs = [step.specs[slot] for slot in {*slots_read(step), *step.inputs}]
     if any(0 in spec.shape for spec in specs):
         raise NoNativeForm("it has an empty tensor")
-    floats = {s.dtype for s in specs if getattr(s.dtype, "kind", None) == "f"}
+    floats = {s.dtype for s in specs if _kind(s) == "f"}
     for dtype in floats - {np.dtype("f4"), np.dtype("f8")}:
         raise NoNativeForm(f"{dtype} has no native form")
     return np.dtype("f4" if floats == {np.dtype("f4")} else "f8")

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minigrad.compiler.native.crew import MOST_THREADS
+from minigrad.loops.plain import Course
 from minigrad.tensors import Array
 
 CHUNK_ROWS = 128  # weight gradients are one product for about this many positions
@@ -78,8 +79,8 @@ class Schedule(NamedTuple):
     tables: tuple[Array, Array, Array, Array]
 
 
-def schedule(steps: int, batch: int, reverse: bool, lengths: Array | None, cost: Cost) -> Schedule:
-    """At least one row must have a step to take."""
+def schedule(course: Course, batch: int, cost: Cost) -> Schedule:
+    _, _, steps, reverse, lengths = course
     threads = threads_for(cost.work * (steps * batch if lengths is None else int(lengths.sum())))
     if lengths is not None:
         return _schedule(lengths, reverse, threads, cost)
@@ -97,7 +98,7 @@ _remembered = functools.lru_cache(maxsize=32)(_even)
 def _schedule(lengths: Array, reverse: bool, threads: int, cost: Cost) -> Schedule:
     batch, steps, busy = len(lengths), int(lengths.max()), np.count_nonzero(lengths)
     # With few rows the time goes on reading weights, so it is those that are shared out.
-    by_columns = busy == 1 or (cost.weight_bytes > CACHE_BYTES and busy <= 4 * threads)
+    by_columns = busy <= 1 or (cost.weight_bytes > CACHE_BYTES and busy <= 4 * threads)
     parts = 1 if by_columns else min(threads, int(busy))
     order = np.argsort(-lengths, kind="stable")
     if lengths[order[-1]] == steps:

@@ -10,7 +10,7 @@ from minigrad.graph import Op
 from minigrad.loops.plain import Course, PlainLoop
 from minigrad.loops.program import Program
 from minigrad.modes import mode, switched
-from minigrad.tensors import Tensor, Value, as_tensor
+from minigrad.tensors import NUMBERS, Tensor, Value
 from minigrad.walk import walk
 
 if TYPE_CHECKING:
@@ -29,22 +29,25 @@ def _rule(
 ) -> Sequence[Value]:
     recording = isinstance(ys[0], Tensor)
     if not recording and not mode.anomaly:
-        return run.backward(inputs, gs)
+        return run.backward(gs)
 
     # Native code leaves no graph to differentiate again, and no op to blame. The plain loop does.
     with switched("grad", True):
-        own = [_stand_in(x, wanted) for x, wanted in zip(inputs, run.wanted)]
+        own = [_stand_in(x, recording) for x in inputs]
         seeds = [(y, g) for y, g in zip(unroll(step, course, own), gs) if g is not None]
-    targets = [x for x, wanted in zip(own, run.wanted) if wanted]
+    targets = [x for x in own if isinstance(x, Tensor) and x.tracked]
     found = walk(seeds, targets, create_graph=recording)
-    return [found.get(x) if wanted else None for x, wanted in zip(own, run.wanted)]
+    return [found.get(x) if isinstance(x, Tensor) else None for x in own]
 
 
-def _stand_in(x: Value, wanted: bool) -> Value:
-    """x with a place of its own in the graph, where a walk can stop."""
+def _stand_in(x: Value, recording: bool) -> Value:
+    """x with a place of its own in the graph, where a walk can stop.
+
+    While recording, an array is an input that wants no gradient. Otherwise all inputs are arrays.
+    """
     if isinstance(x, Tensor):
         return ops.identity(x)
-    return Tensor(as_tensor(x).value, wanted) if hasattr(x, "shape") else x
+    return x if type(x) in NUMBERS else Tensor(x, not recording and x.dtype.kind == "f")
 
 
 # The inputs are the states, the sequences, and then whatever the step closed over.

@@ -78,15 +78,21 @@ class Recording:
         self.obstacle: str | None = None  # why it was abandoned
         self.copies: set[int] = set()  # the slots of constants that came as arrays
         self.peeked = False  # whether the value of a closed-over tensor was read
-        self.escaped = False  # whether a placeholder outlived the call
         self._real_arguments = real_arguments
         self._real: dict[int, Value] = {}
         self._closed_over: dict[int, int] = {}  # from a tensor's id to its slot
         self._grad, self._outer = mode.grad, mode.recording
         self._link: Any = None
 
-    def call(self, function: Callable[..., Sequence[Value]]) -> Sequence[Value] | None:
-        """Record `function`. If that was abandoned on the way, return its real results."""
+    def call(
+        self,
+        function: Callable[..., Sequence[Value]],
+        side_effect: Callable[[], str | None] = lambda: None,
+    ) -> Sequence[Value] | None:
+        """Record `function`. If the recording has to be abandoned, return the real results.
+
+        It is, if a placeholder outlives the call, or if `side_effect` afterwards names one.
+        """
         link = self._link = Link(self)
         mode.recording = self
         try:
@@ -101,7 +107,10 @@ class Recording:
                 outer.peeked = True
         placeholders = weakref.ref(link)
         del link, results
-        self.escaped = placeholders() is not None
+        escaped = self._real_arguments and placeholders()
+        if obstacle := "a tensor escapes from it" if escaped else side_effect():
+            real = self.abandon(obstacle)
+            return [real[slot] for slot in self.outputs]
         return None
 
     def record(self, op: Op, inputs: Sequence[Value], settings: dict[str, Any]) -> Value:

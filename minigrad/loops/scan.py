@@ -17,10 +17,9 @@ from minigrad.loops.plain import Course, PlainLoop
 from minigrad.loops.program import Spec
 from minigrad.loops.recording import Recording
 from minigrad.loops.reuse import remember, remembered
-from minigrad.loops.surroundings import DRAWS, Surroundings
+from minigrad.loops.surroundings import Surroundings, shape_and_dtype
 from minigrad.modes import mode, switched
-from minigrad.seeding import generator
-from minigrad.tensors import Array, Tensor, as_tensor
+from minigrad.tensors import NUMBERS, Array, Tensor, as_tensor
 
 
 class PlainLoopWarning(UserWarning):
@@ -78,37 +77,29 @@ def _no_steps(body: Body, states: list[Tensor], xs: list[Tensor]) -> Sequence[Te
 def _record_and_run(
     body: Body, states: list[Tensor], xs: list[Tensor], course: Course, checkpoint: bool
 ) -> Sequence[Tensor]:
-    specs = [(s.value.shape, s.value.dtype) for s in states]
-    specs += [(x.value.shape[1:], x.value.dtype) for x in xs]
-    before = Surroundings(body.step)
-    key = (
-        *before.facts,
-        *specs,
-        body.state_nesting,
-        body.x_nesting,
-        mode.grad,
-        course.lengths is None,
-    )
+    around, grad = Surroundings(body.step), mode.grad
+    specs = [*map(shape_and_dtype, states)]
+    for x in xs:
+        specs.append((x.value.shape[1:], x.value.dtype))
+    key = around.key(), *specs, body.state_nesting, body.x_nesting, grad, course.lengths is None
 
-    if before.complete and (known := remembered.get(key)):
-        program, constants, body.y_nesting = known.program, known.constants(before), known.y_nesting
+    if around.complete and (known := remembered.get(key)):
+        program, constants, body.y_nesting = known.program, known.constants(around), known.y_nesting
     else:
-        loop, luck = PlainLoop(states, xs, course), generator().bit_generator.state
+        loop = PlainLoop(states, xs, course)
         recording = Recording([*map(Spec._make, specs)], loop.enter)
         with switched("named", mode.named):  # an abandoned recording enters the loop's first step
-            first = recording.call(body)
-            if obstacle := recording.obstacle or _side_effect(recording, body.step, before, luck):
-                _warn(obstacle)
-                real = recording.abandon(obstacle)
-                loop.leave([real[slot] for slot in recording.outputs] if first is None else first)
+            if (first := recording.call(body, around.watch())) is not None:
+                _warn(recording.obstacle)
+                loop.leave(first)
                 return loop.run(body)
-        remember(key, recording, before, body.y_nesting)
+        remember(key, recording, around, body.y_nesting)
         program, constants = recording.program(), [*recording.constants.values()]
 
     inputs = states + xs + constants
     wanted = (False,) * len(inputs)
-    if mode.grad:
-        wanted = tuple([isinstance(x, Tensor) and x.tracked for x in inputs])
+    if grad:
+        wanted = tuple([type(x) not in NUMBERS and x.tracked for x in inputs])
     try:
         run = compiler.prepare(program, course, wanted, checkpoint)
         results: Sequence[Tensor] = compiled(*inputs, step=program, course=course, run=run)
@@ -118,15 +109,7 @@ def _record_and_run(
     return results
 
 
-def _side_effect(recording: Recording, step: Step, before: Surroundings, luck: Any) -> str | None:
-    if recording.escaped:
-        return "a tensor escapes from it"
-    return (
-        DRAWS if luck != generator().bit_generator.state else before.change_in(Surroundings(step))
-    )
-
-
-def _warn(obstacle: str) -> None:
+def _warn(obstacle: object) -> None:
     message = (
         f"this step runs as the plain Python loop, because {obstacle}. The results are the same, "
         "but slower; to ask for the plain loop, use `with mg.eager():`"

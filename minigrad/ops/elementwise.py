@@ -130,7 +130,7 @@ general_power = Op(
 def _fixed_power_rule(g: Value, y: Value, x: Value, exponent: float) -> Value:
     if exponent == 0:
         return np.zeros(shape_of(x), g.dtype)
-    return g * exponent * (x if exponent == 2 else power(x, exponent - 1))
+    return g * (exponent * (x if exponent == 2 else power(x, exponent - 1)))
 
 
 fixed_power = Op("power", _fixed_power, _fixed_power_rule)

@@ -45,7 +45,7 @@ def _right_rule(g: Value, y: Value, a: Value, b: Value) -> Value:
     if a.ndim == 1:
         return a[:, None] * g[..., None, :]
     if b.ndim == 2:
-        return matmul(_rows(a).T, _rows(g))
+        return matmul(a.T, g) if a.ndim == 2 else matmul(_rows(a).T, _rows(g))
     return matmul(swapaxes(a, -1, -2), g)
 
 

@@ -20,7 +20,7 @@ def _kept(y: Value, x: Value, axis: Shape) -> Value:
 
 
 def _spread(g: Value, x: Value, axis: Shape) -> Value:
-    return broadcasting(_kept(g, x, axis), shape=x.shape)
+    return broadcasting(_kept(g, x, axis) if g.ndim else g, shape=x.shape)
 
 
 def _count(x: Value, axis: Shape) -> int:

@@ -23,9 +23,15 @@ transposing: Op = Op(
     lambda g, y, x, axes: transposing(g, axes=tuple(map(axes.index, range(len(axes))))),
     moves=True,
 )
-broadcasting = Op(
-    "broadcast_to", lambda x, shape: np.broadcast_to(x, shape), lambda g, y, x, shape: g, moves=True
-)
+
+
+def _stretch(x: Value, shape: Shape) -> Value:
+    if getattr(x, "shape", None) == ():  # every loss comes this way, and NumPy's own is slow
+        return np.ndarray(shape, x.dtype, x.data.toreadonly(), 0, (0,) * len(shape))
+    return np.broadcast_to(x, shape)
+
+
+broadcasting = Op("broadcast_to", _stretch, lambda g, y, x, shape: g, moves=True)
 flipping: Op = Op("flip", np.flip, lambda g, y, x, axis: flipping(g, axis=axis), moves=True)
 
 

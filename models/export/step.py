@@ -22,14 +22,12 @@ from minigrad.loops.nesting import LEAF
 from minigrad.loops.plain import Course
 from minigrad.loops.program import Program, Spec
 from minigrad.loops.recording import Placeholder, Recording
-from minigrad.loops.scan import _side_effect
 from minigrad.loops.surroundings import Surroundings
 from minigrad.models.cells import Cell
 from minigrad.models.export.graph import Axes, Graph, Wire
 from minigrad.models.export.translations import COMPARISONS, TRANSLATIONS, translate
 from minigrad.models.recurrent import _initial_state
 from minigrad.modes import switched
-from minigrad.seeding import generator
 from minigrad.tensors import Array, Shape, Tensor, Value
 
 BATCHES = 2, 3, 37  # the first two show how a number grows, and the last confirms it
@@ -106,11 +104,11 @@ class Step:
             start, nesting = _initial_state(self.cell, batch, dtype)
             arguments = [*start, Tensor(np.zeros((batch, *map(int, xs.shape[2:])), xs.dtype))]
             recording = _ForExport([Spec(x.shape, x.dtype) for x in arguments], lambda: arguments)
-            before, luck = Surroundings(step), generator().bit_generator.state
-            recording.call(Body(step, start, nesting, LEAF, Course(len(start), 1, 1)))
+            body = Body(step, start, nesting, LEAF, Course(len(start), 1, 1))
+            recording.call(body, Surroundings(step).watch())
         except ValueError as error:
             raise self._refusal(f"it fails on a batch of {batch}: {error}") from error
-        if obstacle := recording.obstacle or _side_effect(recording, step, before, luck):
+        if obstacle := recording.obstacle:
             raise self._refusal(
                 f"{obstacle}. A step must be a pure function of its state, its x and the weights, "
                 "written in minigrad's own ops; mg.where chooses by value"

@@ -16,6 +16,7 @@ from minigrad.compiler.passes.rewriting import makers, trace
 from minigrad.compiler.passes.rows import Role, one_row
 from minigrad.compiler.passes.slices import split_slices
 from minigrad.compiler.schedule import Cost, schedule
+from minigrad.loops.plain import Course
 from minigrad.loops.program import Spec
 from minigrad.loops.recording import record
 from minigrad.models import LSTM
@@ -107,7 +108,7 @@ def test_expand_leaves_only_small_ops():
 def test_an_lstm_step_is_one_product_and_one_loop_of_arithmetic():
     y, _ = LSTM(3, 5)(np.ones((2, 2, 3)))
     kernel = y.node.settings["run"].plan.kernel
-    forward, backward = kernel.forward.stages, kernel.backward((2,)).loop.stages
+    forward, backward = kernel.forward.stages, kernel.backward((False, False, True)).loop.stages
 
     def kinds(stage):
         return [
@@ -122,7 +123,8 @@ def test_an_lstm_step_is_one_product_and_one_loop_of_arithmetic():
 
 
 def test_the_schedule_skips_padding():
-    _, starts, entries, rows = schedule(3, 3, False, np.array([3, 1, 2]), Cost(1, 1)).tables
+    course = Course(states=1, sequences=1, steps=3, lengths=np.array([3, 1, 2]))
+    _, starts, entries, rows = schedule(course, 3, Cost(1, 1)).tables
     assert rows.tolist() == [0, 2, 1, 0, 2, 1, 0, 2, 0]
     assert (entries[3:] // 3).tolist() == [0, 0, 0, 1, 1, 2]
     assert starts.tolist() == [[3, 0, 3, 6, 8, 9]]

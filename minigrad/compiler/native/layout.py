@@ -13,6 +13,8 @@ from minigrad.compiler.memory import Buffer, Outer, Place, Product
 from minigrad.compiler.native.target import Vectors
 from minigrad.compiler.passes.fuse import Map, Stages, touched
 
+WORTH_KEEPING = 1 << 15  # bytes
+
 
 def frame(buffers: Iterable[Buffer], vectors: Vectors) -> int:
     """Give each buffer its offset, and return the frame's size.
@@ -31,7 +33,7 @@ class Layout:
         work = [each for stage in stages for each in stage]
         views = (v for w in work for v in (w.in_memory() if isinstance(w, Map) else touched(w)))
         buffers = list(dict.fromkeys(view.buffer for view in views))
-        self.vectors, self.saved_frame = vectors, saved_frame
+        self.vectors, self.line, self.saved_frame = vectors, vectors.line, saved_frame
         self.step_frame = frame(
             (b for b in buffers if b.place in (Place.STEP, Place.CARRY)), vectors
         )
@@ -40,6 +42,10 @@ class Layout:
             w.matrix for w in work if isinstance(w, Product)
         )
         self.sums, self.sums_size = self._in_a_row(w.matrix for w in work if isinstance(w, Outer))
+        # Small weights are packed again faster than they are looked up. Their bytes, or else 0:
+        self.itemsize = vectors.dtype.itemsize
+        packed_bytes = (self.packed_size + vectors.line) * self.itemsize
+        self.packed_in_scratch = packed_bytes if packed_bytes < WORTH_KEEPING else 0
 
     def _in_a_row(self, matrices: Iterable[Matrix]) -> tuple[dict[Matrix, int], int]:
         offsets, size = {}, 0
@@ -55,5 +61,5 @@ class Layout:
         """
         chunk = rows * self.step_frame
         # A product reads whole vectors, perhaps a little past the last frame.
-        sums = chunk + chunk_rows * self.chunk_frame + self.vectors.line
+        sums = chunk + chunk_rows * self.chunk_frame + self.line
         return chunk, sums, sums + self.sums_size

@@ -69,6 +69,7 @@ class Loop:
     def _emit_entry(self, code: Function, count: int) -> None:
         addresses = addresses_of(code["arrays"], count, aligned=(PACKED, SCRATCH, SAVED))
         sizes = addresses[SIZES].pointer("i64").fields(Sizes)
+        addresses[SCRATCH] = addresses[SCRATCH] + self.layout.packed_in_scratch
         with code.when(code["pack"].differs(0)):
             moves = self._moves(self.layout.packed, PACKED, lambda source, use: source)
             self._emit_moves(code, "packing", moves, addresses, sizes.threads, 1, 0)
@@ -79,7 +80,9 @@ class Loop:
         addresses[SCRATCH] = addresses[SCRATCH].pointer(self.vectors.kind) + sums
         moves = self._moves(self.layout.sums, SCRATCH, lambda *use: self.gradients[use])
         moves = [undone(move) for move in moves]
-        self._emit_moves(code, "unpacking", moves, addresses, sizes.threads, sizes.parts, scratch)
+        with code.when(sizes.chunk_steps > 0):  # if no row has a step, the gradients stay zeros
+            copies = sizes.parts, scratch
+            self._emit_moves(code, "unpacking", moves, addresses, sizes.threads, *copies)
 
     def _moves(self, matrices: dict[Matrix, int], panels: int, array_of: Any) -> list[Move]:
         return [
@@ -130,7 +133,7 @@ class _Part:
 
         self.step_start = all_rows
         self.stage(stages.enter, all_rows, starts[0])
-        chunks = (steps + chunk_steps - 1) // chunk_steps
+        chunks = (steps + chunk_steps - 1) // chunk_steps.at_least(1)
         with code.loop(0, chunks) as self.chunks_done:
             first = in_order(self.chunks_done, 0, chunks) * chunk_steps
             stop = (first + chunk_steps).at_most(steps)
