@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import graphviz
@@ -15,16 +15,29 @@ from minigrad.viz.figures.routing import Point
 
 # These have the same widths, and every system has one, so a label stays where it was put.
 FONT = "Arial,Liberation Sans,Helvetica,sans-serif"
-CORNER, HOP = 5, 4
+CORNER, HOP, NOTE_GAP = 5, 4, 24
+
+
+Attributes = Mapping[str, str]
+
+
+class Pen(NamedTuple):
+    colour: str
+    width: float
+    arrow: bool = False
+
+    @property
+    def arrow_size(self) -> float:
+        return (0.55 + 0.04 * self.width) * self.arrow
 
 
 class Stroke(NamedTuple):
     tail: str
     head: str
     way: list[Point]
-    arrow: float  # the size of the arrowhead, or 0
+    pen: Pen
     forks: Sequence[Point]
-    attributes: dict[str, str]
+    attributes: Attributes
 
 
 def hint(text: str) -> str:
@@ -57,58 +70,78 @@ class Canvas:
         self.strokes: list[Stroke] = []
         self.reach: list[Point] = []
         # Edges are painted in the order of their tails, so those of the first node lie underneath.
-        self.ground = self.point((0, 0))
+        self.ground = self.point((0, 0), {})
 
-    def _node(self, centre: Point, size: Point, **attributes: str) -> str:
+    def _node(self, centre: Point, size: Point, about: Attributes, **style: str) -> str:
         name = next(self.names)
         width, height = (f"{length / 72:.3f}" for length in size)
-        self.dot.node(name, pos=_at(centre), width=width, height=height, **attributes)
+        self.dot.node(name, pos=_at(centre), width=width, height=height, **style, **about)
         self.reach += [(centre[0] + s * size[0] / 2, centre[1] + s * size[1] / 2) for s in (-1, 1)]
         return name
 
-    def point(self, centre: Point, colour: str | None = None, **attributes: str) -> str:
+    def point(self, centre: Point, about: Attributes, colour: str | None = None) -> str:
         """A dot, or with no colour, a place for wires to meet unseen."""
-        attributes |= {"color": colour} if colour else {"style": "invis"}
-        return self._node(centre, (5.5, 5.5) if colour else (1, 1), shape="point", **attributes)
+        if colour is None:
+            return self._node(centre, (1, 1), about, shape="point", style="invis")
+        return self._node(centre, (5.5, 5.5), about, shape="point", color=colour)
 
-    def part(self, centre: Point, size: Point, look: Look, dashed: bool, **attributes: str) -> str:
-        round_ = size[0] == size[1] and len(look.lines) == 1
-        styles = ["filled", *["rounded"] * bool(look.lines and not round_), *["dashed"] * dashed]
+    def part(self, centre: Point, size: Point, look: Look, dashed: bool, about: Attributes) -> str:
+        circle = size[0] == size[1] and len(look.lines) == 1
+        styles = {"filled": True, "rounded": look.lines and not circle, "dashed": dashed}
         fill, border = look.colours
-        attributes |= {"label": table(look.lines)} if look.lines else {}
-        attributes |= {"fillcolor": f"{fill}70" if dashed else fill, "color": border}
-        shape = "circle" if round_ else "box"
-        return self._node(centre, size, shape=shape, style=",".join(styles), **attributes)
+        return self._node(
+            centre,
+            size,
+            about,
+            label=table(look.lines) if look.lines else "",
+            shape="circle" if circle else "box",
+            style=",".join(style for style, wanted in styles.items() if wanted),
+            fillcolor=f"{fill}70" if dashed else fill,
+            color=border,
+        )
 
-    def text(self, centre: Point, lines: Sequence[Line], **attributes: str) -> None:
+    def text(self, centre: Point, lines: Sequence[Line], about: Attributes | None = None) -> None:
         size = max(line.width for line in lines), sum(1.25 * line.size for line in lines)
-        self._node(centre, size, shape="none", label=table(lines), **attributes)
+        self._node(centre, size, about or {}, shape="none", label=table(lines))
 
-    def box(self, low: Point, high: Point, **attributes: str) -> None:
+    def box(self, low: Point, high: Point, about: Attributes) -> None:
         self.reach += [low, high]
-        attributes |= {"style": "rounded,filled", "fillcolor": "#f2f7f0", "color": "#b4cba6"}
         with self.dot.subgraph(name=f"cluster_{next(self.names)}") as cluster:
-            cluster.attr(bb=f"{_at(low)},{_at(high)}", **attributes)
+            cluster.attr(style="rounded,filled", fillcolor="#f2f7f0", color="#b4cba6")
+            cluster.attr(bb=f"{_at(low)},{_at(high)}", **about)
 
     def wire(
         self,
-        ends: tuple[str, str],
+        ends: tuple[str, str] | None,
         way: list[Point],
-        width: float,
-        arrow: bool = True,
+        pen: Pen,
+        about: Attributes,
         forks: Sequence[Point] = (),
         mark: str | None = None,
-        **attributes: str,
     ) -> None:
-        size = 0.5 + 0.09 * width if arrow else 0
-        attributes |= {"penwidth": f"{width:.1f}"}
-        attributes |= {"arrowsize": f"{size:.2f}"} if arrow else {"arrowhead": "none"}
+        """An edge between two nodes, or with no `ends`, a line under all the others."""
+        style = {"color": pen.colour, "penwidth": f"{pen.width:.1f}", **about}
+        style |= {"arrowsize": f"{pen.arrow_size:.2f}"} if pen.arrow else {"arrowhead": "none"}
         if mark:
             x, y = _towards(way[-1], way[-2], 8)
             beside = (x + 9, y) if way[-1][0] == way[-2][0] else (x, y + 10)
-            attributes |= {"headlabel": table([Line(mark, 11)]), "head_lp": _at(beside)}
-        self.strokes.append(Stroke(*ends, way, size, forks, attributes))
+            style |= {"headlabel": table([Line(mark, 12)]), "head_lp": _at(beside)}
+        self.strokes.append(Stroke(*(ends or (self.ground, self.ground)), way, pen, forks, style))
         self.reach += way
+
+    def legend(self, notes: Sequence[Line]) -> None:
+        """Centre the notes under everything, as many to a row as fit."""
+        (left, bottom), (right, _) = self.bounds
+        rows: list[list[Line]] = []
+        for note in notes:
+            if not rows or sum(each.width + NOTE_GAP for each in [*rows[-1], note]) > right - left:
+                rows.append([])
+            rows[-1].append(note)
+        for i, row in enumerate(rows):
+            x = (left + right + NOTE_GAP - sum(note.width + NOTE_GAP for note in row)) / 2
+            for note in row:
+                self.text((x + note.width / 2, bottom - 20 - 19 * i), [note], {"class": "legend"})
+                x += note.width + NOTE_GAP
 
     @property
     def bounds(self) -> tuple[Point, Point]:
@@ -134,8 +167,8 @@ class Canvas:
 def _spline(stroke: Stroke, level: list[tuple[float, float, float]]) -> str:
     """A way as Bézier curves: round at its corners, and hopping over the `level` wires."""
     way = [*stroke.way]
-    if stroke.arrow:
-        way[-1] = _towards(way[-1], way[-2], 10 * stroke.arrow + 1.5)
+    if stroke.pen.arrow:
+        way[-1] = _towards(way[-1], way[-2], 10 * stroke.pen.arrow_size)
     points = [way[0]]
 
     def line_to(point: Point) -> None:
@@ -153,5 +186,5 @@ def _spline(stroke: Stroke, level: list[tuple[float, float, float]]) -> str:
             points += [b, b, _towards(b, way[i + 2], CORNER)]
         else:
             line_to(b)
-    tip = [f"e,{_at(stroke.way[-1])}"] if stroke.arrow else []
+    tip = [f"e,{_at(stroke.way[-1])}"] if stroke.pen.arrow else []
     return " ".join([*tip, *map(_at, points)])

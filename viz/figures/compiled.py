@@ -116,7 +116,9 @@ class CompiledLoop:
         return slots, ends + [(i, x, ...) for i, x in enumerate(state)]
 
     def _run_compiled(self, inputs: list[Value], course: Course) -> Sequence[Tensor]:
-        wanted = self.node.settings["run"].wanted  # whose code is there already
+        wanted = tuple(
+            i in self.node.wanted for i in range(len(inputs))
+        )  # its code is there already
         if self.gradients:
             wanted = tuple(getattr(x, "requires_grad", False) for x in inputs)
         run = compiler.prepare(self.program, course, wanted, False)

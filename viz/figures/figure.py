@@ -17,7 +17,7 @@ from minigrad.viz.figures.reading import find_loops, read_panels
 from minigrad.viz.figures.tiling import unrolled
 
 FORMATS = ("svg", "png", "pdf", "dot")
-PNG_DPI = 144
+PNG_DPI, MOST_STEPS_SHOWN = 144, 40
 
 
 def draw(
@@ -40,6 +40,8 @@ def draw(
     """
     if detail not in ("gates", "ops"):
         raise ValueError(f"detail must be 'gates' or 'ops', not {detail!r}")
+    if not 1 <= most_steps <= MOST_STEPS_SHOWN:
+        raise ValueError(f"most_steps is from 1 to {MOST_STEPS_SHOWN}, not {most_steps}")
     outputs = _tensors(output)
     if not outputs:
         raise ValueError("draw needs at least one tensor, such as the loss")
@@ -89,6 +91,9 @@ class Figure:
         markup = re.sub(r"<title>.*?</title>\n|<!--.*?-->\n", "", markup[markup.index("<svg") :])
         markup = re.sub(r'<g id="[^"]*"', "<g", markup)
         markup = re.sub(r'<g><a xlink:title="([^"]*)">', r"<title>\1</title>", markup)
+        # Browsers shift a baseline too far, or not at all.
+        markup = markup.replace('baseline-shift="sub"', 'dy="0.2em"')
+        markup = markup.replace('baseline-shift="super"', 'dy="-0.4em"')
         return markup.replace("</a>\n</g>\n", "")
 
     def _repr_svg_(self) -> str:
@@ -107,8 +112,9 @@ class Figure:
             import pygraphviz
         except ImportError as error:
             raise ImportError(
-                f"painting a figure needs Graphviz, and pygraphviz did not load ({error}). Install "
-                "the system's Graphviz (apt install graphviz, brew install graphviz), or save a .dot"
+                f"painting a figure needs Graphviz, and pygraphviz did not load ({error}). "
+                "Install the system's (apt install graphviz, brew install graphviz), or save a .dot"
             ) from error
         graph = pygraphviz.AGraph(string=source)
-        return bytes(graph.draw(format=kind, prog=graph.graph_attr.get("layout") or "dot"))
+        graph.has_layout = graph.graph_attr.get("layout") == "nop2"
+        return bytes(graph.draw(format=kind, prog=None if graph.has_layout else "dot"))

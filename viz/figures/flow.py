@@ -42,9 +42,8 @@ class Flow:
         gradient = self._found.get(getattr(sample.tensor, "key", None))
         return None if gradient is None else np.asarray(gradient)[sample.pick]
 
-    def weight(self, gradient: Array) -> float:
+    def weight(self, size: float) -> float:
         """From 0 for the smallest gradient on show to 1 for the largest, on a log scale."""
-        size = size_of(gradient)
         if not 0 < size < math.inf:
             return float(size != 0)
         return 1 - (self._highest - math.log10(size)) / self._span

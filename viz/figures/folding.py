@@ -30,7 +30,7 @@ def fold(parts: Sequence[Part], recurrent: set[Part], detail: str) -> None:
 
     drawn = [part for part in parts if not part.absorbed and not part.fixed]
     for part in drawn:
-        part.wires = [x for x in _reached(part) if not x.absorbed and not x.fixed]
+        part.wires = _wires(part)
     _bundle_shared_inputs([part for part in drawn if part.kind == "gate"])
     for part in drawn:
         while len(part.wires) > MOST_WIRES:
@@ -39,6 +39,10 @@ def fold(parts: Sequence[Part], recurrent: set[Part], detail: str) -> None:
 
 def _reached(part: Part) -> list[Part]:
     return in_order(part.inputs, lambda x: x.inputs if x.absorbed else [])
+
+
+def _wires(part: Part) -> list[Part]:
+    return [x for x in _reached(part) if not x.absorbed and not x.fixed]
 
 
 def contents(part: Part) -> list[Part]:
@@ -85,9 +89,8 @@ class _Folder:
 
     def fold(self, part: Part, recurrent: bool) -> None:
         wired = [x for x in part.inputs if not x.fixed]
-        if part.op in PLUMBING and wired and not part.name and not recurrent:
-            part.absorbed = True
-        elif part.op == "astype" and not part.name:
+        plumbing = part.op == "astype" or (part.op in PLUMBING and not recurrent)
+        if plumbing and wired and not part.name:
             part.absorbed = True
         elif part.op == "matmul" and len(wired) == 1:
             self._make(part, "gate", [])
@@ -101,7 +104,9 @@ class _Folder:
             self._make(part, "gate", inside)
         elif part.kind == "op" and part.op not in ("split", "unstack") and not recurrent:
             plain = [x for x in map(_unwrapped, wired) if x.kind == "op" and self._private(x)]
-            if sum(len(contents(x)) for x in plain) < LONGEST_FORMULA:
+            wires = {wire for x in wired for wire in (_wires(x) if x in plain else [x])}
+            length = sum(len(contents(x)) for x in plain)
+            if length < LONGEST_FORMULA and len(wires) <= MOST_WIRES:
                 self._make(part, "op", plain)
 
     def _make(self, part: Part, kind: str, inside: Sequence[Part]) -> None:
@@ -130,7 +135,7 @@ class _Folder:
     def _sum_with_weights(self, part: Part) -> list[Part]:
         """What an activation absorbs: a sum with a product in it, or the norm of one."""
         if part.kind == "norm" and self._private(part):
-            (source,) = (x for x in _reached(part) if not x.absorbed and not x.fixed)
+            (source,) = _wires(part)
             alone = not source.name and self.users[source] <= {*contents(part)}
             return [part, source] if alone and source in self.linear else []
         inside, others, terms = [], [], [part]

@@ -16,17 +16,20 @@ from minigrad.viz.figures.flow import Flow
 from minigrad.viz.figures.labels import BACKWARD, FAINT, Line
 from minigrad.viz.figures.parts import Part, Sample
 
-MOST_OPS, MOST_EDGES = 120, 300  # the layout cannot be interrupted, so it must be quick
+# A layout cannot be interrupted, so it must be quick. Of a larger graph, only a few ops are drawn.
+MOST_OPS, MOST_SPAN = 250, 1200
+FEW_OPS, FEW_INPUTS = 20, 4
 _EITHER_ORDER = {"add", "multiply", "maximum", "minimum", "scan"}
 
 
 def general(outputs: Sequence[Tensor], nodes: list[Node], gradients: bool, note: str) -> str:
     """The DOT of the ops nearest to the outputs. Any others are folded into one box."""
-    drawn = _nearest(outputs)
-    samples = {y.key: Sample(y, y.value) for y in outputs}
+    whole = len(outputs) <= MOST_OPS and _is_quick(nodes)
+    drawn = dict.fromkeys(nodes if whole else _nearest(outputs))
+    samples = {y.key: Sample(y, y.value) for y in outputs[: None if whole else FEW_OPS]}
     for node in drawn:
-        for x, value in zip(node.inputs, node.values):
-            if isinstance(x, Tensor) and len(node.inputs) <= MOST_EDGES / 3:
+        for x, value in zip(node.inputs[: None if whole else FEW_INPUTS], node.values):
+            if isinstance(x, Tensor):
                 samples[x.key] = Sample(x, value)
     flow = Flow(outputs, [*samples.values()]) if gradients else None
 
@@ -43,7 +46,7 @@ def general(outputs: Sequence[Tensor], nodes: list[Node], gradients: bool, note:
     shown = [key for key in boxes if key in drawn or isinstance(key, Tensor)]
     names = {key: f"n{i}" for i, key in enumerate(shown)}
     for key in shown:
-        dot.node(names[key], **_box(key, boxes[key], flow))
+        dot.node(names[key], **_box(key, boxes[key], flow, roomy=len(shown) <= 40))
 
     edges: dict[Hashable, tuple[str, str, dict[str, str]]] = {}
     for node in drawn:
@@ -52,8 +55,8 @@ def general(outputs: Sequence[Tensor], nodes: list[Node], gradients: bool, note:
             tail = names.get(x.node or x, "folded")
             style = {} if tail == "folded" else _line(samples.get(x.key, Sample(x)), flow)
             if len(wired) > 1 and node.op.name not in _EITHER_ORDER and tail != "folded":
-                style["headlabel"] = f" {i + 1} "
-            edges[node, tail if tail == "folded" else i] = tail, names[node], style
+                style |= {"headlabel": str(i + 1), "labeldistance": "1.7", "labelangle": "30"}
+            edges[node, i if whole else tail] = tail, names[node], style
     if any(tail == "folded" for tail, _, _ in edges.values()):
         count = len(nodes) - len(drawn)
         text = f"{count:,} earlier op{'s' * (count != 1)}" if count else "many inputs"
@@ -68,20 +71,29 @@ def general(outputs: Sequence[Tensor], nodes: list[Node], gradients: bool, note:
     return str(dot.source)
 
 
-def _nearest(outputs: Sequence[Tensor]) -> dict[Node, None]:
-    drawn: dict[Node, None] = {}
-    queue, edges = collections.deque(y.node for y in outputs), 0
-    while queue and len(drawn) < MOST_OPS and edges < MOST_EDGES:
+def _is_quick(nodes: list[Node]) -> bool:
+    """The layout's work grows with the number of ranks that the edges span in all."""
+    if len(nodes) > MOST_OPS:
+        return False
+    ranks: dict[Hashable, int] = collections.defaultdict(int)
+    edges = [(x.node or x, n) for n in reversed(nodes) for x in n.inputs if isinstance(x, Tensor)]
+    for source, node in edges:
+        ranks[source] = max(ranks[source], ranks[node] + 1)
+    return len(edges) <= 2 * MOST_OPS and sum(ranks[a] - ranks[b] for a, b in edges) <= MOST_SPAN
+
+
+def _nearest(outputs: Sequence[Tensor]) -> list[Node]:
+    drawn: list[Node] = []
+    queue = collections.deque(y.node for y in outputs)
+    while queue and len(drawn) < FEW_OPS:
         if (node := queue.popleft()) is not None and node not in drawn:
-            drawn[node] = None
-            if len(node.inputs) <= MOST_EDGES / 3:
-                edges += len(node.inputs)
-                queue += (x.node for x in node.inputs if isinstance(x, Tensor))
+            drawn.append(node)
+            queue += (x.node for x in node.inputs[:FEW_INPUTS] if isinstance(x, Tensor))
     return drawn
 
 
-def _box(key: Hashable, samples: list[Sample], flow: Flow | None) -> dict[str, str]:
-    """An op and those of its results that are used, or a leaf."""
+def _box(key: Hashable, samples: list[Sample], flow: Flow | None, roomy: bool) -> dict[str, str]:
+    """An op and those of its results that are used, or a leaf. A crowd spells out only scalars."""
     lines, hints, op = [], [], key.op.name if isinstance(key, Node) else ""
     if isinstance(key, Node):
         lines.append(Line(f"<b>{_action(key)}</b>"))
@@ -89,10 +101,11 @@ def _box(key: Hashable, samples: list[Sample], flow: Flow | None) -> dict[str, s
         gradient = flow.of(Sample(x)) if flow else None
         lines += [Line(labels.symbol(x.name), 14)] if x.name else []
         lines += [Line(str(np.shape(value)), 10, FAINT)] if np.ndim(value) else []
-        lines += [Line(row, 11) for row in (labels.values_text(value) or "").splitlines()]
+        spell = labels.values_text if roomy or np.size(value) == 1 else lambda _: None
+        lines += [Line(row, 11) for row in (spell(value) or "").splitlines()]
         if gradient is not None:
             norm = f"norm {labels.size_text(labels.size_of(gradient))}"
-            text = f"gradient {labels.values_text(gradient) or norm}"
+            text = f"gradient {spell(gradient) or norm}"
             lines += [Line(row, 11, BACKWARD) for row in text.splitlines()]
         hints.append(labels.tooltip(x.name or op or "leaf", np.shape(value), value, gradient))
     lines += [Line(f"and {len(samples) - 4} more results", 10, FAINT)] if len(samples) > 4 else []
@@ -110,7 +123,9 @@ def _action(node: Node) -> str:
     if not numbers and not {"exponent", "key"} & {*node.settings}:
         return labels.symbol(node.op.name)
     operands: dict[Part, Value] = {Part("constant"): x for x in node.inputs}
-    texts = {p: "•" if isinstance(x, Tensor) else labels.number(x) for p, x in operands.items()}
+    texts = {
+        p: "<i>a</i>" if isinstance(x, Tensor) else labels.number(x) for p, x in operands.items()
+    }
     part = Part("op", inputs=[*operands], op=node.op.name, settings=node.settings)
     return labels.formula(part, texts.get)
 
@@ -120,7 +135,7 @@ def _line(sample: Sample, flow: Flow | None) -> dict[str, str]:
     if flow is None or gradient is None:
         return {}
     return {
-        "penwidth": f"{0.6 + 3 * flow.weight(gradient):.1f}",
+        "penwidth": f"{0.6 + 3 * flow.weight(labels.size_of(gradient)):.1f}",
         "color": BACKWARD,
         "class": "backward",
     }

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minigrad.tensors import Array, Shape, Value
 from minigrad.timeline import norms
 from minigrad.viz.figures.compiled import SMALL
 from minigrad.viz.figures.parts import Part
-from minigrad.tensors import Array, Shape, Value
 
 INK, FAINT, BACKWARD = "#1e293b", "#57657a", "#9d17b8"
 LONGEST_NAME = 40
@@ -40,7 +40,7 @@ class Line(NamedTuple):
 def _ems(letter: str) -> float:
     if unicodedata.east_asian_width(letter) in "WF" or letter in "mwMW@%■□←→":
         return 1.0
-    return 0.3 if letter in "iljtf.,:;()[] " else 0.7 if letter.isupper() else 0.57
+    return 0.3 if letter in "iljtf.,:;()[] " else 0.7 if letter.isupper() else 0.55
 
 
 def table(lines: Sequence[Line]) -> str:
@@ -48,7 +48,7 @@ def table(lines: Sequence[Line]) -> str:
     rows = []
     for markup, size, colour in lines:
         markup = re.sub(
-            r"<(su[bp])>.*?</\1>", rf'<font point-size="{size * 0.85:.1f}">\g<0></font>', markup
+            r"<(su[bp])>.*?</\1>", rf'<font point-size="{size * 0.8:.1f}">\g<0></font>', markup
         )
         rows.append(f'<tr><td><font point-size="{size}" color="{colour}">{markup}</font></td></tr>')
     return f'<<table border="0" cellspacing="0" cellpadding="0">{"".join(rows)}</table>>'

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import itertools
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+import string
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -21,7 +20,6 @@ from minigrad.viz.figures.labels import (
     word,
 )
 from minigrad.viz.figures.parts import Part, in_order
-from minigrad.viz.figures.reading import Reader
 
 WEIGHTED = "#fde68a", "#a16207"  # the fill and the border
 PLAIN = "#fcdde5", "#be123c"
@@ -45,47 +43,6 @@ class Look:
         if len(self.lines) == 1 and width < 27:
             return (28, 28) if self.colours is PLAIN and width < 19 else (36, 36)
         return max(width + 11, 48 if self.colours is WEIGHTED else 0), max(height + 8, 26)
-
-    def plus(self, line: Line) -> Look:
-        return replace(self, lines=[*self.lines, line])
-
-
-def name_everything(panel: Reader) -> None:
-    """Give the textbook's letters to the states, inputs, outputs and constants that have none."""
-    parts = panel.parts()
-    taken = {part.name for part in parts}
-
-    def give(part: Part, letters: str) -> None:
-        numbered = (f"{letters[0]}_{n}" for n in itertools.count(2))
-        part.name = part.name or next(
-            n for n in itertools.chain(letters, numbered) if n not in taken
-        )
-        taken.add(part.name)
-
-    for state in panel.states:
-        give(state.before, "srqp")
-        state.after.name = state.before.name
-    carried = {state.after.inputs[0]: state.before.name for state in panel.states}
-    recurrent = {*in_order(carried, lambda part: part.inputs)}
-    for part in parts:
-        if part.kind == "input":
-            users = [user.op for user in parts if part in user.inputs]
-            target = part not in recurrent and {"subtract", "cross_entropy"} & {*users}
-            give(part, "y" if target else "xuvw")
-        elif part.kind == "constant" and (part.shape or _needs_gradient(part)):
-            give(part, ("W" if len(part.shape) > 1 else "b") if _needs_gradient(part) else "c")
-    losses = [end for end in panel.results if not end.shape]
-    for output in panel.outputs.values():
-        inside = folding.contents(output.inputs[0])
-        is_loss = losses and any(x.op == "cross_entropy" or not x.shape for x in inside)
-        output.name = output.name or carried.get(output.inputs[0]) or ("L" if is_loss else None)
-        give(output, "oz")
-    for end in panel.results:
-        end.name = end.name or ("L" if losses == [end] else "result")
-
-
-def _needs_gradient(constant: Part) -> bool:
-    return bool(getattr(constant.at(0).tensor, "requires_grad", False))
 
 
 def tag(constant: Part, brief: bool = False) -> str:
@@ -153,10 +110,14 @@ def _cut_text(part: Part) -> str:
     return "part {number} of {of}".format(**part.settings)
 
 
-def _wrapped(texts: list[str]) -> Iterator[str]:
-    per_line = 2 if all(Line(text).width < 30 for text in texts) else 1
-    for i in range(math.ceil(len(texts) / per_line)):
-        yield ", ".join(texts[i * per_line : (i + 1) * per_line])
+def _wrapped(texts: list[str]) -> list[str]:
+    lines = texts[:1]
+    for text in texts[1:]:
+        if Line(longer := f"{lines[-1]}, {text}").width < 76:
+            lines[-1] = longer
+        else:
+            lines.append(text)
+    return lines
 
 
 def _plain(part: Part) -> Look:
@@ -172,8 +133,10 @@ def _plain(part: Part) -> Look:
     calls = {x: symbol(x.name) for x in wires if x.name and names.count(x.name) == 1}
     calls = {x: name for x, name in calls.items() if x.kind != "state"}
     rest = [x for x in wires if x not in calls]
-    marks = {x: f"<i>{chr(ord('a') + i % 26)}</i>" for i, x in enumerate(rest)}
-    calls |= marks if len(rest) > 1 else dict.fromkeys(rest, "•")
+    used = {*names, *(x.name for x in folding.tags(part))}
+    letters = (letter for letter in string.ascii_lowercase if letter not in used)
+    marks = dict(zip(rest, map(symbol, itertools.cycle(letters))))
+    calls |= marks
 
     def call(x: Part) -> str | None:
         if x.absorbed and x.op in folding.PLUMBING:

@@ -56,7 +56,12 @@ class State:
     before: Part
     after: Part
     reverse: bool
+    total: bool = False  # it only adds up what other states lead to, as a running loss does
     origin: str | None = None  # the name of the initial value, if another panel shows its making
+
+    @property
+    def heading(self) -> int:
+        return -1 if self.reverse else 1
 
     @classmethod
     def between(cls, before: Part, made: Part, reverse: bool) -> State:

@@ -48,8 +48,9 @@ def place_step(states: list[State], outputs: Iterable[Part]) -> tuple[dict[Part,
             mirrored = band.states[0].reverse
             columns[part], exits[part] = (width - 1 - c if mirrored else c for c in places)
     loose = [*(part for band in bands for part in band.under), *head]
-    for part in loose:
-        if below := [exits[x] for x in part.wires if x in exits]:
+    sums = [part for band in bands if not band.boxed for part in band.parts]
+    for part in loose + sums:
+        if below := [exits[x] for x in part.wires if x in exits and x.kind != "state"]:
             columns[part] = exits[part] = below[0]
     for part in reversed(loose):
         above = [columns[user] for user in columns if part in user.wires]
@@ -68,7 +69,7 @@ def place_step(states: list[State], outputs: Iterable[Part]) -> tuple[dict[Part,
     inside = [column for part, (column, _) in placed.items() if part.kind not in ("state", "next")]
     left, right = min(inside, default=0) - 1, max(inside, default=0) + 1
     for state in states:
-        for part, side in zip((state.before, state.after), (left, right)[:: 1 - 2 * state.reverse]):
+        for part, side in zip((state.before, state.after), (left, right)[:: state.heading]):
             placed[part] = side, placed[part][1]
     return placed, bands
 
@@ -102,16 +103,10 @@ def _bands(states: list[State]) -> list[Band]:
         parts = [part for part in behind(s.after for s in group) if part not in taken]
         taken.update(parts)
         below = [band.layer for band in bands if band.states[0] in needs[state]]
-        made = state.after.wires[0]
-        # A running total of what the layers below gave, such as the loss, is no layer itself.
-        total = bool(below) and len(group) == 1 and made.op == "add" and state.before in made.wires
-        own = [
-            part
-            for part in parts
-            if (part is made if total else part.kind != "input" and _in_loop(part, state, parts))
-        ]
+        own = [part for part in parts if part.kind != "input" and _in_loop(part, state, parts)]
+        own = own[-1:] if state.total else own
         under = [part for part in parts if part not in own]
-        bands.append(Band(group, own, under, max(below, default=0) + (not total), not total))
+        bands.append(Band(group, own, under, max(below, default=0) + 1, boxed=not state.total))
     return bands
 
 

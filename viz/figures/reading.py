@@ -49,24 +49,28 @@ class Found(NamedTuple):
 
 def find_loops(nodes: Sequence[Node], gradients: bool) -> list[Loop]:
     """The loops among `nodes`, oldest first."""
-    loops: list[Loop] = [CompiledLoop(node, gradients) for node in nodes if node.op is compiled]
     if len(nodes) > MOST_NODES:
         return []
+    scans = [node for node in nodes if node.op in (compiled, looped)]
+    if len(scans) > MOST_LOOPS:
+        raise Untileable(f"it has more than {MOST_LOOPS} loops")
     origins = repeated.views_of_weights(nodes)
-    loops += [repeated.plain_loop(node, nodes, origins) for node in nodes if node.op is looped]
-    while len(loops) <= MOST_LOOPS:
-        taken = {node for loop in loops for node in loop.nodes}
-        nodes = [node for node in nodes if node not in taken and node.op is not looped]
+    loops: list[Loop] = [
+        CompiledLoop(n, gradients) if n.op is compiled else repeated.plain_loop(n, nodes, origins)
+        for n in scans
+    ]
+    while len(loops) < MOST_LOOPS:
+        taken = {*scans, *(node for loop in loops for node in loop.nodes)}
         try:
-            loop = repeated.handwritten_loop(nodes, origins)
+            loop = repeated.next_loop([node for node in nodes if node not in taken], origins)
         except Untileable:
             if not loops:
                 raise
-            loop = None
+            break
         if loop is None:
-            return sorted(loops, key=lambda loop: loop.nodes[0].serial)
+            break
         loops.append(loop)
-    raise Untileable(f"it has more than {MOST_LOOPS} loops")
+    return sorted(loops, key=lambda loop: loop.nodes[0].serial)
 
 
 def read_panels(outputs: list[Tensor], loops: list[Loop], most_steps: int) -> list[Reader]:
@@ -79,8 +83,8 @@ def read_panels(outputs: list[Tensor], loops: list[Loop], most_steps: int) -> li
         loops = [loop for loop in loops if loop.nodes[0] in behind]
         if not loops or len(panels) == MOST_PANELS:
             raise Untileable("its loops do not fit in one picture")
-        alike = [*itertools.takewhile(lambda loop: loop.steps == loops[-1].steps, loops[::-1])]
-        for count in range(len(alike), 0, -1):
+        _, alike = next(itertools.groupby(loops[::-1], lambda loop: loop.steps))
+        for count in range(len([*alike]), 0, -1):
             reader = Reader(loops[-count:], loops[:-count], most_steps, dict(links))
             if reader.read(nodes, outputs):
                 break
@@ -220,8 +224,11 @@ class Reader:
     def _follow(self, node: Node, found: list[Found | None]) -> None:
         """Take in an op that uses what the loops gave."""
         first, made = found[0], [(node, i) for i in range(len(results_of(node)))]
+        picked = self._found.get(_picked_from_stack(node))
         if node.op is looped:
             self._found.update((key, each) for key, each in zip(made, found) if each)
+        elif picked and picked.step in self.shown:
+            self._found[made[0]] = picked
         elif first and (time := self._gathered(node, first.part, found)):
             self.found_sequence(made[0], first.part, time)
         elif first and first.time and (steps := self._taken_apart(node, first.time)):
@@ -272,7 +279,7 @@ class Reader:
     def _in_tail(self, found: Found) -> Part:
         if found.time is None and found.step is None:
             return found.part
-        return self.ports.setdefault((found.part, found.step), Part("port", found.part.shape))
+        return self.ports.setdefault((found.part, found.step), Part("port"))
 
     def _show(self, part: Part, step: int | None) -> Part:
         """The output that shows a part above its step, or above every step."""
@@ -304,3 +311,14 @@ class Reader:
             found == Found(state.after.inputs[0], step=0 if state.reverse else self.steps - 1)
             for state in self.states
         )
+
+
+def _picked_from_stack(node: Node) -> Hashable:
+    """The key of `stack(parts)[i]`, as when `h[-1]` takes the top layer's final state."""
+    if node.op is not ops.indexing or [*map(type, node.settings["key"])] != [int]:
+        return None
+    stack = node.inputs[0].node
+    if stack and stack.op is ops.reshaping and stack.result.shape == stack.values[0].shape:
+        stack = stack.inputs[0].node
+    whole = stack and stack.op is ops.stacking and stack.settings["axis"] == 0
+    return stack.inputs[node.settings["key"][0]].key if whole else None

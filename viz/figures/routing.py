@@ -20,7 +20,8 @@ Wire = tuple[Part, Part]  # from, to
 
 BEND, CROSSING, FORK, WRONG_SIDE = 2.5, 5.0, 1.0, 3.0  # beside 1 for the length of a column
 HEADINGS = UP, RIGHT, LEFT, DOWN = (0, 1), (1, 0), (-1, 0), (0, -1)
-GAP, ARROW_GAP = 9, 18
+GAP, ARROW_GAP = 10, 19
+UNSEEN = "state", "next", "port"  # wires only pass through these
 
 
 class Plan(NamedTuple):
@@ -28,9 +29,16 @@ class Plan(NamedTuple):
 
     centres: dict[Part, Point]
     ways: dict[Wire, list[Point]]
-    forks: dict[Part, list[Point]]
     rows: dict[int, float]
     size: Point
+
+    def moved(self, dx: float, dy: float) -> Plan:
+        return Plan(
+            {part: (x + dx, y + dy) for part, (x, y) in self.centres.items()},
+            {wire: [(x + dx, y + dy) for x, y in way] for wire, way in self.ways.items()},
+            {row: y + dy for row, y in self.rows.items()},
+            self.size,
+        )
 
 
 def plan(cells: dict[Part, Cell], sizes: dict[Part, Point], walls: Iterable[int] = ()) -> Plan:
@@ -56,7 +64,7 @@ class _Grid:
         self.points = {part: (column * fine, row * fine) for part, (column, row) in cells.items()}
         self.parts = {point: part for part, point in self.points.items()}
         xs, ys = zip(*self.parts)
-        ports = {x for (x, _), part in self.parts.items() if part.kind in ("state", "next", "port")}
+        ports = {x for (x, _), part in self.parts.items() if part.kind in UNSEEN}
         self.xs = {*range(min(xs) - fine + 1, max(xs) + fine)} - ports
         self.xs -= {x for x in self.xs if x < min(xs) in ports or x > max(xs) in ports}
         self.ys = range(min(ys) - fine + 1, max(ys) + fine)
@@ -108,11 +116,14 @@ class _Grid:
             toll += 2 * FORK if at in self.parts else FORK * ((-onward[0], -onward[1]) not in here)
         if came is None and at in self.parts and source.kind == "gate" and onward != UP:
             toll += WRONG_SIDE / (3 if onward[0] else 1)
+        if to in self.parts and target.kind == "output" and onward == DOWN:
+            return None  # the way up from an output is for the tail
         if to in self.parts:
-            sideways = target.kind in ("gate", "output") and onward != UP
+            sideways = (target.kind in ("gate", "output") or target.op == "matmul") and onward != UP
             return toll + WRONG_SIDE * sideways if self.parts[to] is target else None
         if to[0] not in self.xs or to[1] not in self.ys:
             return None
+        toll += CROSSING * (to[1] in self.walls)  # so that a wire stays in its box
         if others := self.links.get(to):
             across = {(onward[1], onward[0]), (-onward[1], -onward[0])}
             return toll + CROSSING if others.keys() == across else None
@@ -128,16 +139,12 @@ class _Grid:
         return True
 
     def measure(self, sizes: dict[Part, Point]) -> Plan:
-        forks = {
-            source: [p for p in trunk if [*self.links[p].values()].count(source) > 2]
-            for source, trunk in self.trunks.items()
-        }
         corners = {wire: _corners(way) for wire, way in self.ways.items()}
         (xs, width), (ys, height) = (self._spread(axis, sizes, corners) for axis in (0, 1))
 
         def edge(part: Part, way: list[Cell]) -> Point:
             (x, y), (next_x, next_y) = way[:2]
-            reach = (0, 0) if part.kind in ("state", "next", "port") else sizes[part]
+            reach = (0, 0) if part.kind in UNSEEN else sizes[part]
             return xs[x] + (next_x - x) * reach[0] / 2, ys[y] + (next_y - y) * reach[1] / 2
 
         ways = {
@@ -151,7 +158,6 @@ class _Grid:
         return Plan(
             {part: (xs[x], ys[y]) for part, (x, y) in self.points.items()},
             ways,
-            {source: [(xs[x], ys[y]) for x, y in points] for source, points in forks.items()},
             {y // self.fine: ys[y] for y in self.walls},
             (width, height),
         )

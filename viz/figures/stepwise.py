@@ -13,11 +13,7 @@ from minigrad.graph import Node, Op
 from minigrad.losses import surprise
 from minigrad.tensors import Shape
 
-ELEMENTWISE = {
-    op.name: op
-    for op in vars(ops.elementwise).values()  # type: ignore[attr-defined]
-    if isinstance(op, Op)
-}
+ELEMENTWISE = {op.name: op for op in vars(ops.elementwise).values() if isinstance(op, Op)}
 _ALONG_AXES = {"concat", "split", "flip", "cumsum", "softmax", "log_softmax"}
 _WHOLE = (None, None, None)  # the slice `:`
 

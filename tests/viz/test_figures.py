@@ -1,0 +1,290 @@
+"""What users draw: layers, heads, odd cells, other graphs, odd names, files and the command."""
+
+import sys
+
+import numpy as np
+import pytest
+from drawn import Drawn, is_tiled, texts, tooltip
+
+import minigrad as mg
+from minigrad import viz
+from minigrad.cli import main
+from minigrad.models import (
+    GRU,
+    LSTM,
+    RNN,
+    Embedding,
+    LanguageModel,
+    LayerNorm,
+    Linear,
+    LSTMCell,
+    SequenceClassifier,
+)
+
+X = np.random.default_rng(0).normal(size=(3, 2, 3))
+ZEROS, TOKENS = np.zeros((2, 3)), np.ones((3, 2), int)
+
+
+def weight(*shape, name=None):
+    return mg.tensor(np.full(shape, 0.1), requires_grad=True, name=name)
+
+
+def peephole():
+    W, p = weight(6, 3, name="W"), weight(3, name="p")
+
+    def step(state, x):
+        hx, C = mg.concat([state[0], x], -1), state[1]
+        C = mg.sigmoid(hx @ W + p * C) * C + mg.sigmoid(hx @ W + p * C) * mg.tanh(hx @ W)
+        h = mg.sigmoid(hx @ W + p * C) * mg.tanh(C)
+        return (h, C), h
+
+    return mg.scan(step, (ZEROS, ZEROS), X)
+
+
+def fused_with_norm():
+    W, U, norm = weight(3, 12), weight(3, 12), LayerNorm(3, dtype=float)
+
+    def step(state, x):
+        i, f, g, o = mg.split(x @ W + state[0] @ U, 4, -1)
+        C = mg.sigmoid(f) * state[1] + mg.sigmoid(i) * mg.tanh(norm(g))
+        h = mg.sigmoid(o) * mg.tanh(norm(C))
+        return (h, C), h
+
+    return mg.scan(step, (ZEROS, ZEROS), X)
+
+
+def by_hand_with_a_running_loss():
+    cell, loss = LSTMCell(3, 3, dtype=float), 0
+    state = cell.initial_state(2)
+    for x in mg.tensor(X):
+        state, h = cell.step(state, x)
+        loss = loss + mg.mse_loss(h, x)
+    return loss
+
+
+def by_hand_on_arrays():
+    W, U, W_o, S, outputs = weight(3, 3), weight(3, 3), weight(2, 3), np.zeros(3), []
+    for t in range(3):
+        S = mg.tanh(W @ S + U @ X[t, 0])
+        outputs.append(S)
+    return [W_o @ S for S in outputs]
+
+
+def by_hand_both_ways():
+    def run(xs):
+        W, U, states = weight(3, 3), weight(3, 3), [ZEROS]
+        for x in xs:
+            states.append(mg.tanh(states[-1] @ W + x @ U))
+        return states[1:]
+
+    xs = list(mg.tensor(X))
+    return mg.concat([mg.stack(run(xs)), mg.stack(run(xs[::-1])[::-1])], -1)
+
+
+def language_model():
+    y, _ = GRU(3, 4, batch_first=True)(Embedding(5, 3)(TOKENS.T))
+    return mg.cross_entropy(Linear(4, 5)(y).reshape(-1, 5), TOKENS.ravel())
+
+
+def encoder_and_decoder():
+    y, _ = RNN(3, 4)(X, RNN(3, 4)(X)[1])
+    return mg.cross_entropy(Linear(4, 3)(y[-1]), [0, 1])
+
+
+def lookup_and_two_inputs():
+    table = weight(5, 3, name="E")
+    return mg.scan(lambda s, x: (mg.where(x[1] > 0, table[x[0]], s), None), ZEROS, (TOKENS, X))
+
+
+def one_plain_step():
+    with mg.eager():
+        return GRU(3, 4)(X[:1])
+
+
+def no_inputs():
+    W = weight(3, 3)
+    return mg.scan(lambda s, _: (mg.tanh(s @ W), None), ZEROS, steps=2, reverse=True)
+
+
+MODELS = {
+    "rnn": (lambda: RNN(3, 4)(X), "S", "tanh"),
+    "lstm": (lambda: LSTM(3, 4)(X), "forget", "candidate", "■ concatenation"),
+    "gru": (lambda: GRU(3, 4)(X), "reset", "update", "1 −"),
+    "one step": (lambda: LSTM(3, 4)(X[:1]), "forget"),
+    "one plain step": (one_plain_step, "reset"),
+    "two layers": (lambda: LSTM(3, 4, 2, dropout=0.5)(X), "(2)", "mask"),
+    "both ways": (lambda: GRU(3, 4, 2, bidirectional=True)(X, lengths=[3, 1]), "(2)←"),
+    "long": (lambda: LSTM(3, 4)(np.ones((1000, 3))), "997 more", "1000"),
+    "peephole": (peephole, "+", "p"),
+    "fused": (fused_with_norm, "part 2 of 4", "norm", "of norm"),
+    "running loss": (by_hand_with_a_running_loss, "forget", "total"),
+    "arrays": (by_hand_on_arrays, "tanh", "linear"),
+    "language model": (language_model, "lookup", "cross-entropy", "mean", "L"),
+    "encoder": (encoder_and_decoder, "A"),
+    "top state": (lambda: Linear(4, 2)(GRU(3, 4, 2)(X)[1][-1]), "result"),
+    "two by hand": (by_hand_both_ways, "■ concatenation"),
+    "lookup": (lookup_and_two_inputs, "lookup", "E"),
+    "no inputs": (no_inputs, "tanh"),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_is_tiled_cleanly(name):
+    make, *words = MODELS[name]
+    output = make()
+    assert {*words} <= {*texts(viz.draw(output))}
+    for figure in viz.draw(output, gradients=True), viz.draw(output, detail="ops"):
+        assert is_tiled(figure)
+        drawn = Drawn(figure)
+        assert not [*drawn.faults(), *drawn.loose_ends()]
+
+
+def test_the_lstm_has_the_textbook_order_whatever_order_it_is_written_in():
+    W = weight(6, 3)
+
+    def step(state, x):
+        hx = mg.concat([state[1], x], -1)
+        o, i, f = (mg.sigmoid(hx @ W).named(name) for name in "oif")
+        C = mg.tanh(hx @ W).named("g") * i + state[0] * f
+        return (C, mg.tanh(C) * o), None
+
+    drawn = Drawn(viz.draw(mg.scan(step, (ZEROS, ZEROS), X[:1])))
+    gates = drawn.of_kind("gate")
+    gates.sort(key=lambda node: float(node.attr["pos"].split(",")[0]))
+    assert [node.attr["tooltip"][0] for node in gates] == [*"figo"]
+
+
+def test_the_svg_tells_the_steps_and_the_backward_flow_apart():
+    svg = viz.draw(RNN(3, 4)(X)[0].sum(), gradients=True)._repr_svg_()
+    assert svg.startswith("<svg") and " id=" not in svg and "<a " not in svg
+    for classes in ("node step-1", "cluster step-2", "edge step-3 backward", "node tail"):
+        assert f'class="{classes}"' in svg.replace("&#45;", "-")
+
+
+def test_a_graph_with_no_time_shows_names_shapes_values_and_gradients():
+    x = mg.tensor([1.0, 2.0], requires_grad=True, name="input")
+    figure = viz.draw((x * x * x - 1).sum(), gradients=True)
+    assert not is_tiled(figure)
+    assert {"input", "(2,)", "[1, 2]", "gradient [3, 12]", "multiply", "7"} <= {*texts(figure)}
+    assert x.grad is None
+
+
+def test_a_very_deep_or_wide_graph_is_folded():
+    x = y = mg.tensor(1.0, requires_grad=True)
+    for _ in range(100_000):
+        y = y + x
+    assert "99,980 earlier ops, folded" in texts(viz.draw(y))
+    assert "4,996 earlier ops, folded" in texts(viz.draw(mg.stack([x * i for i in range(5000)])))
+
+
+NAMES = [
+    "gate\\",
+    "<h> <c>",
+    "w\\N",
+    'say "hi"',
+    "enc:h",
+    "$x$",
+    "a&amp;b",
+    "遗忘门",
+    "<b>",
+    "a\\nb",
+]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_name_is_shown_as_typed(name):
+    W = weight(3, 3, name=name)
+
+    def step(s, x):
+        return (s * mg.sigmoid(x @ W).named(name)).named(name), None
+
+    x = mg.tensor(X[:1], name=name)
+    tiled, general = viz.draw(mg.scan(step, ZEROS, x)), viz.draw(W.sum())
+    assert texts(tiled).count(name) == 5  # the input, the gate, its weight, and the state twice
+    assert tooltip(tiled, f"{name} at step 1")
+    assert name in texts(general) and tooltip(general, name)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "start"), [("svg", b"<svg"), ("PNG", b"\x89PNG"), ("pdf", b"%PDF"), ("dot", b"digr")]
+)
+def test_each_format_is_saved(tmp_path, suffix, start):
+    viz.draw(RNN(3, 4)(X)).save(tmp_path / f"rnn.{suffix}")
+    assert (tmp_path / f"rnn.{suffix}").read_bytes().startswith(start)
+
+
+def test_with_no_graphviz_dot_is_saved_and_the_error_says_what_to_install(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setitem(sys.modules, "pygraphviz", None)
+    figure = viz.draw(RNN(3, 4)(X))
+    figure.save(tmp_path / "rnn.dot")
+    with pytest.raises(ImportError, match="apt install graphviz"):
+        figure.save(tmp_path / "rnn.svg")
+    assert [path.name for path in tmp_path.iterdir()] == ["rnn.dot"]
+
+
+def test_mistakes_are_named():
+    with pytest.raises(TypeError, match="run the model"):
+        viz.draw(RNN(3, 4))
+    with pytest.raises(ValueError, match="'gates' or 'ops'"):
+        viz.draw(weight(1), detail="all")
+    with pytest.raises(ValueError, match=r"\.svg, \.png"):
+        viz.draw(weight(1)).save("figure.gif")
+    assert any("requires_grad=True" in text for text in texts(viz.draw(mg.tensor(1.0) + 1)))
+
+
+OWN_CELL = """
+import minigrad as mg
+from minigrad.models import RNNCell
+
+class Leaky(RNNCell):
+    def step(self, S, x):
+        S = 0.9 * S + mg.tanh(x @ self.W_x.T).named("news")
+        return S, S
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "cells.py").write_text(OWN_CELL)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("command", "file", "word"),
+    [
+        ("lstm --steps 3 -o out.svg", "out.svg", "forget"),
+        ("gru --steps 50 --gradients --layers 2", "gru.svg", "47 more"),
+        ("rnn --loss --detail ops -o out.dot", "out.dot", "matmul"),
+        ("cells.py:Leaky --bidirectional", "Leaky.svg", "news"),
+    ],
+)
+def test_the_command_draws_a_cell(folder, command, file, word):
+    assert main(["draw", *command.split()]) == 0
+    assert word in (folder / file).read_text(encoding="utf-8")
+
+
+def test_the_command_draws_a_saved_model(folder):
+    once = {"steps": 1, "progress": False}
+    LanguageModel("gru", 4, window=4).fit("abc" * 20, **once).save("text.model")
+    SequenceClassifier(hidden_size=4).fit([[1, 2], [2, 1]], [0, 1], **once).save("kind.model")
+    for name, word in ("text", "logits"), ("kind", "forget"):
+        assert main(["draw", f"{name}.model", "--gradients"]) == 0
+        assert word in (folder / f"{name}.svg").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("transformer", "expected rnn, lstm, gru"),
+        ("cells.py:Tight", "Leaky"),
+        ("missing.py:Cell", "missing.py"),
+        ("lstm --steps 0", "--steps is from 1"),
+        ("lstm -o out.gif", ".svg"),
+        ("lstm -o nowhere/out.svg", "nowhere"),
+    ],
+)
+def test_the_command_explains_a_mistake(folder, capsys, command, message):
+    assert main(["draw", *command.split()]) == 1
+    assert message in capsys.readouterr().err

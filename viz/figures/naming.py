@@ -1,0 +1,60 @@
+"""Gives the textbook's letters to the states, inputs, outputs and constants that have no name."""
+
+from __future__ import annotations
+
+import itertools
+
+import numpy as np
+
+from minigrad.viz.figures import folding
+from minigrad.viz.figures.parts import Part, in_order
+from minigrad.viz.figures.reading import Reader
+
+
+def name_everything(panel: Reader) -> None:
+    parts = panel.parts()
+    taken = {part.name for part in parts}
+
+    def give(part: Part, *names: str) -> None:
+        joint = "_" if len(names[0]) == 1 else " #"
+        numbered = (f"{names[0]}{joint}{n}" for n in itertools.count(2))
+        part.name = part.name or next(n for n in itertools.chain(names, numbered) if n not in taken)
+        taken.add(part.name)
+
+    for state in panel.states:
+        give(state.before, *["total"] if state.total else "srqp")
+        state.after.name = state.before.name
+    carried = {state.after.inputs[0]: state.before.name for state in panel.states}
+    recurrent = {*in_order(carried, lambda part: part.inputs)}
+    scalars = [end for end in panel.results if not end.shape]
+
+    for part in parts:
+        if part.kind not in ("input", "constant"):
+            continue
+        users = {user.op for user in parts if part in user.inputs}
+        if getattr(part.at(0).tensor, "requires_grad", False) and part.fixed:
+            give(part, "W" if len(part.shape) > 1 else "b")
+        elif part.fixed and not part.shape:
+            pass  # a number speaks for itself
+        elif users <= {"subtract", "cross_entropy"} and (part not in recurrent or not part.fixed):
+            give(part, "y")
+        elif users <= {"multiply", "where"} and _is_mask(part):
+            give(part, "mask")
+        else:
+            give(part, *"c" if part.fixed else "xuvw")
+    for output in panel.outputs.values():
+        inside = folding.contents(output.inputs[0])
+        is_loss = scalars and any(x.op == "cross_entropy" or not x.shape for x in inside)
+        output.name = output.name or carried.get(output.inputs[0]) or ("L" if is_loss else None)
+        give(output, *"oz")
+    for end in panel.results:
+        end.name = end.name or ("L" if scalars == [end] else "result")
+
+
+def _is_mask(part: Part) -> bool:
+    """Whether it holds only 0 and one other number, as a dropout mask does."""
+    value = part.at(0).value
+    if value is None or not value.size:
+        return False
+    levels = np.isin(value, [0, value.max()]).all()
+    return bool(value.dtype == bool or (value.min() == 0 < value.max() and levels))
