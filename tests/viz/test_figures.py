@@ -81,6 +81,13 @@ def by_hand_both_ways():
     return mg.concat([mg.stack(run(xs)), mg.stack(run(xs[::-1])[::-1])], -1)
 
 
+def by_hand_from_a_learnt_state():
+    h, (A, B, C) = weight(2, 3), (weight(3, 3) for _ in range(3))
+    for x in mg.tensor(X):
+        h = mg.sigmoid(h @ A) * mg.tanh(h @ B + x) + h @ C
+    return h
+
+
 def language_model():
     y, _ = GRU(3, 4, batch_first=True)(Embedding(5, 3)(TOKENS.T))
     return mg.cross_entropy(Linear(4, 5)(y).reshape(-1, 5), TOKENS.ravel())
@@ -123,6 +130,7 @@ MODELS = {
     "encoder": (encoder_and_decoder, "A"),
     "top state": (lambda: Linear(4, 2)(GRU(3, 4, 2)(X)[1][-1]), "result"),
     "two by hand": (by_hand_both_ways, "■ concatenation"),
+    "learnt state": (by_hand_from_a_learnt_state, "σ"),
     "lookup": (lookup_and_two_inputs, "lookup", "E"),
     "no inputs": (no_inputs, "tanh"),
 }

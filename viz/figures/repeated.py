@@ -99,6 +99,12 @@ def _handwritten(nodes: Sequence[Node], origins: Origins) -> RepeatedLoop | None
             elif x.node is not None and x.node.op is ops.unstacking:
                 clocks[node.op, i, x.node].append(node)
                 lengths.add(len(x.node.result))
+    # A learnt initial state may be used several times too, but all within the first step.
+    spans = {key: users[-1].serial - users[0].serial for key, users in clocks.items()}
+    longest = max(spans.values(), default=0)
+    for key, span in spans.items():
+        if 2 * span < longest and not isinstance(key[2], Node):
+            del clocks[key]
     sizes = collections.Counter(map(len, clocks.values()))
     # x * w * w uses w twice, but nobody thinks of that as a loop.
     products = {len(users) for (op, _, _), users in clocks.items() if op is ops.matmul}
