@@ -142,6 +142,11 @@ class Pointer:
             vector = self.code.emit(self.item, lanes, text)
         return vector
 
+    def prefetch(self, to_write: bool) -> None:
+        """Start bringing this address into the cache. It need not be a valid one."""
+        flags = (self.code.constant(n, "i32") for n in (to_write, 3, 1))
+        self.code.external("llvm.prefetch.p0", "void", 1, self.value, *flags)
+
     def store(self, x: Val, stride: int = 1) -> None:
         if x.lanes == 1 or stride == 1:
             self.code.lines.append(f"store {x}, {self.value}, {self.aligned}")

@@ -131,7 +131,7 @@ class _Part:
         def in_order(turn: Val, first: Operand, stop: Val) -> Val:
             return stop - 1 - turn + first if self.loop.backward else turn
 
-        self.step_start = all_rows
+        self.step_start, self.last = all_rows, starts[steps] - 1
         self.stage(stages.enter, all_rows, starts[0])
         chunks = (steps + chunk_steps - 1) // chunk_steps.at_least(1)
         with code.loop(0, chunks) as self.chunks_done:
@@ -151,13 +151,21 @@ class _Part:
     def stage(self, work: Sequence[Work], start: Val, stop: Val) -> None:
         for each in work:
             if isinstance(each, Map):
-                with self.code.loop(start, stop) as position:
-                    emit_map(self.code, each, self.vectors, lambda b: self.locate(b, position)[0])
+                self.map(each, start, stop)
             elif each.sources[-1].shape[0] == 1:  # the positions are the rows of one product
                 self.product(each, start, stop - start, self.chunks_done)
             else:  # each position has rows of its own
                 with self.code.loop(start, stop) as position:
                     self.product(each, position, None, self.chunks_done | (position - start))
+
+    def map(self, work: Map, start: Val, stop: Val) -> None:
+        lead = (stop - start).at_least(8).at_most(32)  # about a step
+        with self.code.loop(start, stop) as now:
+            soon = (
+                (now - lead).at_least(0) if self.loop.backward else (now + lead).at_most(self.last)
+            )
+            locators = (lambda buffer, at=at: self.locate(buffer, at)[0] for at in (now, soon))
+            emit_map(self.code, work, self.vectors, *locators)
 
     def locate(self, buffer: Buffer, position: Val) -> tuple[Pointer, int]:
         """Where a buffer is for one position, and in the workspace, how far on for the next."""

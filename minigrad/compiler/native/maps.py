@@ -15,17 +15,20 @@ from minigrad.compiler.native.target import Vectors
 from minigrad.compiler.passes.fuse import Map
 
 
-def emit_map(
-    code: Function, loop: Map, vectors: Vectors, locate: Callable[[Buffer], Pointer]
-) -> None:
+Locator = Callable[[Buffer], Pointer]
+_STREAMED = Place.SEQUENCE, Place.SAVED  # these are not in cache unless they are sent for
+
+
+def emit_map(code: Function, loop: Map, vectors: Vectors, locate: Locator, ahead: Locator) -> None:
+    """`locate` gives a buffer's address for this row, and `ahead` for a row that is soon due."""
     *outer, width = loop.assignments[0].target.shape
     lanes = 1 if loop.assignments[0].serial else _lanes(width, vectors)
-    locate = functools.cache(locate)
+    locate, ahead = functools.cache(locate), functools.cache(ahead)
 
     with ExitStack() as nest:
         position = [nest.enter_context(code.loop(0, size)) for size in outer]
 
-        def start(view: View) -> Pointer:
+        def start(view: View, locate: Locator) -> Pointer:
             offsets = (i * stride for i, stride in zip(position, view.strides))
             return locate(view.buffer) + sum(offsets, code.constant(view.offset))
 
@@ -35,11 +38,16 @@ def emit_map(
 
         along_row = [a for a in loop.assignments if a.fold and a.target.strides[-1] == 0]
         totals = {a: Variable(neutral(a)) for a in along_row}
-        starts = {view: start(view) for view in loop.in_memory()}
+        starts = {view: start(view, locate) for view in loop.in_memory()}
+        far = [v for v in starts if v.buffer.place in _STREAMED and v.strides[-1] == 1]
+        soon = {view: start(view, ahead) for view in far}
+        written = {a.target for a in loop.stored}
 
         with code.loop(0, width, lanes) as nominal:
             column = nominal.at_most(width - lanes) if width % lanes else nominal
             values: dict[View, Val] = {}
+            for view, place in soon.items():
+                (place + column).prefetch(view in written)
 
             def here(view: View) -> Pointer:
                 return starts[view] + column * view.strides[-1]
