@@ -40,4 +40,6 @@ if __name__ == "__main__":
     library, kind, threads, seconds, rows = json.load(sys.stdin)
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])  # JAX has no other switch
     make = getattr(importlib.import_module(f"contenders.with_{library}"), kind)
+    if not seconds:  # memory is wanted, and loading a library's own code should not count
+        make(Row(rows[0][0], 2, 2, 2, 2)).run()
     json.dump([measure(make(Row(*row)), seconds) for row in rows], sys.stdout)

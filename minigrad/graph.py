@@ -16,6 +16,7 @@ from minigrad.tensors import NUMBERS, Notes, Tensor, Value, to_array
 Rule = Callable[..., Value]
 
 serials = itertools.count()
+_NO_SETTINGS: dict[str, Any] = {}  # shared, so that a node is one object less
 
 
 class Node:
@@ -50,7 +51,7 @@ class Node:
         self.op = op
         self.inputs = inputs
         self.values = tuple(values)  # the garbage collector soon learns to skip a tuple of arrays
-        self.settings = settings
+        self.settings = settings or _NO_SETTINGS
         self.result = result
         if wanted is None:
             wanted = [i for i, x in enumerate(inputs) if isinstance(x, Tensor) and x.tracked]

@@ -35,6 +35,8 @@ def matmul(a: Array, b: Array) -> Array:
     native = rows >= 8 and depth == len(b) and a.dtype == b.dtype and a.dtype.char in "fd"
     if not (native and target.available()):
         return a @ b
+    if a.flags.fnc and columns > rows:  # as in a weight's gradient: only the smaller one is packed
+        return matmul(b.T, a.T).T
     vectors = target.Vectors(target.host(), a.dtype)
     a, b = (x if x.flags.forc and x.flags.aligned else x.copy() for x in (a, b))
     moves = _packing_table(b.shape, b.flags.c_contiguous, vectors)

@@ -20,7 +20,8 @@ from minigrad.loops.plain import Course
 from minigrad.tensors import Array
 
 CHUNK_ROWS = 128  # weight gradients are one product for about this many positions
-WORTH_THREADS = 1_500_000  # multiply-adds for each thread
+WORTH_THREADS = 2_500_000  # multiply-adds for each thread
+WORTH_COLUMNS = 180_000  # and in each step, since those threads meet at every product
 CACHE_BYTES = 800_000  # of weights that a core can keep close
 
 _chosen_threads: int | None = None
@@ -96,10 +97,11 @@ _remembered = functools.lru_cache(maxsize=32)(_even)
 
 
 def _schedule(lengths: Array, reverse: bool, threads: int, cost: Cost) -> Schedule:
-    batch, steps, busy = len(lengths), int(lengths.max()), np.count_nonzero(lengths)
-    # With few rows the time goes on reading weights, so it is those that are shared out.
-    by_columns = busy <= 1 or (cost.weight_bytes > CACHE_BYTES and busy <= 4 * threads)
-    parts = 1 if by_columns else min(threads, int(busy))
+    batch, steps, busy = len(lengths), int(lengths.max()), int(np.count_nonzero(lengths))
+    # With few rows the time goes on reading weights, so if those are large, they are shared out.
+    by_columns = busy <= 2 * threads and cost.work >= WORTH_COLUMNS
+    by_columns &= busy == 1 or cost.weight_bytes > CACHE_BYTES
+    parts = 1 if by_columns else max(1, min(threads, busy))
     order = np.argsort(-lengths, kind="stable")
     if lengths[order[-1]] == steps:
         shares = [order[batch * i // parts : batch * (i + 1) // parts] for i in range(parts)]

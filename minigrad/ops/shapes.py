@@ -1,5 +1,6 @@
 """Ops that move elements about. The rule of each moves the gradient back."""
 
+import functools
 import itertools
 import operator
 from collections.abc import Iterable, Sequence
@@ -35,9 +36,13 @@ broadcasting = Op("broadcast_to", _stretch, lambda g, y, x, shape: g, moves=True
 flipping: Op = Op("flip", np.flip, lambda g, y, x, axis: flipping(g, axis=axis), moves=True)
 
 
+@functools.lru_cache(maxsize=256)
+def _keys_between(cuts: Shape, axis: int) -> list[tuple[slice, ...]]:
+    return [(*[slice(None)] * axis, slice(*ends)) for ends in zip((0, *cuts), (*cuts, None))]
+
+
 def _cut(x: Value, cuts: Shape, axis: int) -> tuple[Value, ...]:
-    x, before = np.asarray(x), (slice(None),) * axis
-    return tuple([x[*before, start:stop] for start, stop in zip((0, *cuts), (*cuts, None))])
+    return tuple(map(np.asarray(x).__getitem__, _keys_between(cuts, axis)))
 
 
 def _seams(parts: Sequence[Value], axis: int) -> Shape:
@@ -157,19 +162,20 @@ def split(x: Value, sections: int | Iterable[int], axis: int = 0) -> list[Value]
     >>> mg.split(mg.tensor([1, 2, 3, 4]), 2)
     [tensor([1, 2]), tensor([3, 4])]
     """
-    axis = normalize_axis_index(axis, len(shape_of(x)))
-    size = shape_of(x)[axis]
-    if isinstance(sections, Iterable):
+    shape = shape_of(x)
+    axis = normalize_axis_index(axis, len(shape))
+    size = shape[axis]
+    if not isinstance(sections, (int, np.integer)):
         cuts = tuple(slice(cut).indices(size)[1] for cut in sections)
         if list(cuts) != sorted(cuts):
             raise ValueError(f"split needs its positions in rising order, not {cuts}")
     elif sections < 1 or size % sections:
         raise ValueError(
-            f"axis {axis} of shape {shape_of(x)} does not split into {sections} equal parts; "
+            f"axis {axis} of shape {shape} does not split into {sections} equal parts; "
             "check axis=, or pass the positions to cut at"
         )
     else:
-        cuts = tuple(size // sections * i for i in range(1, sections))
+        cuts = tuple([size // sections * i for i in range(1, sections)])
     return list(splitting(x, cuts=cuts, axis=axis))
 
 

@@ -14,7 +14,6 @@ from minigrad.compiler.native.ir import Function, Pointer, Val, Variable
 from minigrad.compiler.native.target import Vectors
 from minigrad.compiler.passes.fuse import Map
 
-
 Locator = Callable[[Buffer], Pointer]
 _STREAMED = Place.SEQUENCE, Place.SAVED  # these are not in cache unless they are sent for
 
