@@ -144,7 +144,7 @@ class Recurrent(Module):
         final = []
         for parts in zip(*ends):
             whole = parts[0] if count == 1 else mg.stack(parts)
-            final.append(reshaping(whole, shape=(count, *rows, *parts[0].shape[1:])))
+            final.append(_reshaped(whole, (count, *rows, *parts[0].value.shape[1:])))
         return y, unflatten(final, nesting)
 
     def torch_state(self) -> dict[str, Array]:
@@ -178,9 +178,10 @@ def _share_of(
     parts = flatten(tuple(state) if type(state) is list and len(examples) > 1 else state)[0]
     share = []
     for part, example in zip(parts, examples):
-        if part.shape == leading + example.shape[1:]:
-            own = reshaping(part if leading[0] == 1 else part[index], shape=example.shape)
-            share.append(own if own.dtype == example.dtype else own.astype(example.dtype))
+        shape, dtype = example.shape, example.dtype
+        if part.shape == leading + shape[1:]:
+            own = _reshaped(part if leading[0] == 1 else part[index], shape)
+            share.append(own if own.value.dtype is dtype else own.astype(dtype))
     if not len(share) == len(parts) == len(examples):
         expected = " and ".join(str(leading + example.shape[1:]) for example in examples)
         raise ValueError(
@@ -189,6 +190,11 @@ def _share_of(
             f"but got {' and '.join(str(part.shape) for part in parts)}"
         )
     return share
+
+
+def _reshaped(x: Tensor, shape: Shape) -> Value:
+    """When streaming, four of these as ops would cost as much as the step itself."""
+    return reshaping(x, shape=shape) if x.tracked else Tensor(x.value.reshape(shape))
 
 
 class RNN(Recurrent):
