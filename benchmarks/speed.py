@@ -62,11 +62,11 @@ TABLES = {
     ),
     "loop": Table("A hand-written loop", "loop", ["torch", "autograd"], ["lstm", "gru"], SMALL, 72),
     "language": Table(
-        "A language model's whole update (inputs: the vocabulary)",
+        "A language model's update",
         *("language", ["torch"], ["lstm"], [(64, 32, 65, 256), (64, 32, 5000, 256)], None),
     ),
     "stream": Table(
-        "One token at a time, beside torch.nn.LSTMCell",
+        "One token at a time",
         *("stream", ["torch"], ["lstm"], [(100, 1, 32, n) for n in (64, 256, 512)], None),
     ),
 }
