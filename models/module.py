@@ -42,7 +42,7 @@ class Module:
 
     def named_tensors(self) -> list[tuple[str, Tensor]]:
         """Each leaf tensor with its path, frozen ones too. A tied one comes under each path."""
-        return [(path, part) for path, part in _parts(self) if _is_leaf(part)]
+        return [(path, part) for path, part in parts_of(self) if _is_leaf(part)]
 
     def named_parameters(self) -> list[tuple[str, Tensor]]:
         """Each tensor that learns, once, with its path, such as "cells.0.W_f"."""
@@ -61,7 +61,7 @@ class Module:
 
     def train(self, mode: bool = True) -> Self:
         """Switch dropout on, here and in every module inside."""
-        for _, part in _parts(self):
+        for _, part in parts_of(self):
             if isinstance(part, Module):
                 part.training = mode
         return self
@@ -72,11 +72,11 @@ class Module:
 
     def state_dict(self) -> dict[str, Array]:
         """A copy of each tensor and NumPy array, by path. `mg.save` writes it to a file."""
-        return {path: as_array(part) for path, part in _parts(self) if _is_saved(part)}
+        return {path: as_array(part) for path, part in parts_of(self) if _is_saved(part)}
 
     def load_state_dict(self, arrays: Mapping[str, Value], prefix: str = "") -> None:
         """Take the values whose keys start with `prefix`. If any does not fit, nothing changes."""
-        saved = {path: part for path, part in _parts(self) if _is_saved(part)}
+        saved = {path: part for path, part in parts_of(self) if _is_saved(part)}
         arrays = matched(arrays, saved, type(self).__name__, prefix)
         first_paths: dict[int, str] = {}
         for path, part in saved.items():
@@ -109,14 +109,14 @@ def _is_saved(thing: Any) -> bool:
     return _is_leaf(thing) or (isinstance(thing, np.ndarray) and thing.dtype.kind in "biuf")
 
 
-def _parts(thing: Any, path: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+def parts_of(thing: Any, path: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
     """`thing` and all that it holds, with paths. A link back to an owner is not followed."""
     if id(thing) in above:
         return
     yield path, thing
     for key, part in _contents(thing):
         if not isinstance(part, str | int | float):
-            yield from _parts(part, f"{path}.{key}" if path else f"{key}", (*above, id(thing)))
+            yield from parts_of(part, f"{path}.{key}" if path else f"{key}", (*above, id(thing)))
 
 
 def _contents(thing: Any) -> Iterable[tuple[Any, Any]]:
@@ -128,7 +128,7 @@ def _contents(thing: Any) -> Iterable[tuple[Any, Any]]:
 
 def _replace(module: Module, replacements: dict[int, Any]) -> None:
     """Swap the parts that have these ids, from the inside out, so that tuples can be remade."""
-    for _, owner in reversed([*_parts(module)]):
+    for _, owner in reversed([*parts_of(module)]):
         new = {key: replacements[id(p)] for key, p in _contents(owner) if id(p) in replacements}
         if new and isinstance(owner, tuple):
             make = getattr(owner, "_make", tuple)  # a named tuple keeps its names

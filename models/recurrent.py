@@ -99,7 +99,7 @@ class Recurrent(Module):
         """The last axis of y. A cell need not declare its width, so one step is tried."""
         cell, x = self.cells[-1], Tensor(np.zeros((2, self._top_input_size), self.dtype))
         with mg.no_grad(), np.errstate(all="ignore"):
-            _, y = cell.step(unflatten(*_initial_state(cell, 2, x.dtype)), x)
+            _, y = cell.step(unflatten(*initial_state_of(cell, 2, x.dtype)), x)
         return int(y.shape[-1]) * self.directions
 
     def forward(self, x: Value, state: Any = None, lengths: Value = None) -> tuple[Value, Any]:
@@ -123,7 +123,7 @@ class Recurrent(Module):
         """Run each cell over x, which is (steps, batch, features)."""
         ends, y, count = [], x, len(self.cells)
         for index, cell in enumerate(self.cells):
-            start, nesting = _initial_state(cell, x.shape[1], x.dtype)
+            start, nesting = initial_state_of(cell, x.shape[1], x.dtype)
             if state is not None:
                 start = _share_of(state, index, (count, *rows), start, nesting)
             step: Step = cell.step
@@ -163,7 +163,7 @@ def _check_cell_class(cell: Any) -> None:
         raise TypeError(f"{cell.__name__} is a whole layer; pass a cell, such as LSTMCell")
 
 
-def _initial_state(cell: Cell, batch: int, dtype: DTypeLike) -> tuple[list[Tensor], Nesting]:
+def initial_state_of(cell: Cell, batch: int, dtype: DTypeLike) -> tuple[list[Tensor], Nesting]:
     parts, nesting = flatten(cell.initial_state(batch))
     for i, part in enumerate(parts):
         if part.dtype != dtype and part.dtype.kind == "f":

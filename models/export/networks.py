@@ -14,7 +14,7 @@ from minigrad.models.export.graph import Graph, Wire
 from minigrad.models.export.step import Step
 from minigrad.models.export.translations import flip, sliced, stack, where
 from minigrad.models.layers import Embedding, Linear
-from minigrad.models.module import Module, _parts
+from minigrad.models.module import Module, parts_of
 from minigrad.models.ready.classifier import SequenceClassifier
 from minigrad.models.ready.language import LanguageModel
 from minigrad.models.ready.regressor import SequenceRegressor
@@ -56,7 +56,7 @@ def _require(part: object, kind: type[M]) -> M:
 @contextmanager
 def _inference(model: Module) -> Iterator[None]:
     """Switch dropout off, and afterwards put each module back as it was."""
-    before = [(part, part.training) for _, part in _parts(model) if isinstance(part, Module)]
+    before = [(part, part.training) for _, part in parts_of(model) if isinstance(part, Module)]
     try:
         for part, _ in before:
             part.training = False
@@ -84,7 +84,7 @@ class _Network:
         self._give_state(state)
 
     def language_model(self, model: LanguageModel) -> None:
-        model._require_fitted()
+        model.require_fitted()
         ids = self.g.input("input", np.int64, ("steps", "batch"))
         (y,), state = self._recurrent(model.recurrent, self._embedded(model, ids))
         self.g.output("logits", self._linear(model.head, y))
@@ -97,7 +97,7 @@ class _Network:
         self.g.metadata["classes"] = json.dumps(model.classes)
 
     def regressor(self, model: SequenceRegressor) -> None:
-        model._require_fitted()
+        model.require_fitted()
         g, scale = self.g, model.target_scale
         x, level = self._window(model) if model.facts["series"] else (self._encoded(model), None)
         answer, state = self._answer(model, x)
@@ -202,7 +202,7 @@ class _Network:
 
     def _encoded(self, model: Summarizing) -> Wire:
         """Sequences as `predict` takes them, made ready for the layer."""
-        model._require_fitted()
+        model.require_fitted()
         if model.embedding is None:
             return self._scaled(model, self._measurements(model))
         ids = self.g.input("input", np.int64, ("batch", "steps"))

@@ -26,7 +26,7 @@ from minigrad.loops.surroundings import Surroundings
 from minigrad.models.cells import Cell
 from minigrad.models.export.graph import Axes, Graph, Wire
 from minigrad.models.export.translations import COMPARISONS, TRANSLATIONS, translate
-from minigrad.models.recurrent import _initial_state
+from minigrad.models.recurrent import initial_state_of
 from minigrad.modes import switched
 from minigrad.tensors import Array, Shape, Tensor, Value
 
@@ -101,7 +101,7 @@ class Step:
         """The step's program, its constants, and the initial state."""
         step = self.cell.step
         try:
-            start, nesting = _initial_state(self.cell, batch, dtype)
+            start, nesting = initial_state_of(self.cell, batch, dtype)
             arguments = [*start, Tensor(np.zeros((batch, *map(int, xs.shape[2:])), xs.dtype))]
             recording = _ForExport([Spec(x.shape, x.dtype) for x in arguments], lambda: arguments)
             body = Body(step, start, nesting, LEAF, Course(len(start), 1, 1))

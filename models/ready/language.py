@@ -175,7 +175,7 @@ class LanguageModel(ReadyModel):
         return self.head(y[-1]).numpy().astype(np.float64), state
 
     def _encode(self, text: Text) -> Array:
-        self._require_fitted()
+        self.require_fitted()
         if len(text) and isinstance(text, str) and not self.facts["characters"]:
             raise TypeError("this model learnt a list of tokens, so give it a list, not a string")
         return self.vocabulary.encode(text)

@@ -63,13 +63,13 @@ class ReadyModel(Module):
         self._build(**facts)
         self.facts = facts
 
-    def _require_fitted(self) -> None:
+    def require_fitted(self) -> None:
         if not self.facts:
             raise RuntimeError(f"this {type(self).__name__} has no weights yet; call fit or load")
 
     @contextmanager
     def _predicting(self) -> Iterator[None]:
-        self._require_fitted()
+        self.require_fitted()
         was_training = self.training
         self.eval()
         try:
@@ -129,7 +129,7 @@ class ReadyModel(Module):
 
     def save(self, path: files.FilePath) -> None:
         """Write all that is needed to use the model and to resume its training."""
-        self._require_fitted()
+        self.require_fitted()
         arrays = {f"model.{key}": array for key, array in self.state_dict().items()}
         about = {"cell": self.cell_name, "settings": self.settings, "facts": self.facts}
         if self.run is not None:

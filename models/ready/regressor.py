@@ -87,7 +87,7 @@ class SequenceRegressor(SummaryModel):
 
     def predict(self, sequences: Sequences) -> Array:
         """Each sequence's target or, after `fit(series)`, the value that comes next in each."""
-        self._require_fitted()
+        self.require_fitted()
         if self.facts["series"]:
             check_count(sequences)
             windows = [self._last_window(s, f"sequence {i}") for i, s in enumerate(sequences)]
@@ -96,7 +96,7 @@ class SequenceRegressor(SummaryModel):
 
     def forecast(self, history: Sequences, steps: int = 1) -> Array:
         """The next `steps` values after `history`, each predicted from the predictions before."""
-        self._require_fitted()
+        self.require_fitted()
         check_sizes(0, steps=steps)
         if not self.facts["series"]:
             raise ValueError("forecast needs a model from fit(series); this one only has predict")

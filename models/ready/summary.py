@@ -50,7 +50,7 @@ class SummaryModel(ReadyModel):
             self._build_network(len(self.scale.mean), outputs)
 
     def _encode(self, sequences: Sequences) -> list[Array]:
-        self._require_fitted()
+        self.require_fitted()
         check_count(sequences)
         if self.embedding is None:
             return [self.scale.encode(rows, "each step") for rows in _numbers(sequences)]
