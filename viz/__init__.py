@@ -1,6 +1,23 @@
 """Figures, charts and the tour."""
 
-from minigrad.viz.charts import Chart, bptt_terms, gates, gradient_flow, training_curves
-from minigrad.viz.figures.figure import Figure, draw
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from minigrad.viz.figures.drawing import draw
+from minigrad.viz.figures.figure import Figure
+
+if TYPE_CHECKING:
+    from minigrad.viz.charts import Chart, bptt_terms, gates, gradient_flow, training_curves
 
 __all__ = ["Chart", "Figure", "bptt_terms", "draw", "gates", "gradient_flow", "training_curves"]
+
+
+def __getattr__(name: str) -> Any:
+    """Charts load when first used, because matplotlib is slow to import and `draw` needs none."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module("minigrad.viz.charts"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

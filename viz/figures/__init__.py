@@ -1,14 +1,11 @@
-"""`draw`: from a recorded graph to a figure.
+"""`draw`: from a recorded graph to a figure. Start at drawing.py.
 
-A graph with loops goes through a row of passes, a file each:
+A graph with loops goes through three stages, which share what is in parts.py:
 
-    reading   finds the loops (compiled, repeated) and what acts on each step (stepwise)
-    folding   makes one gate of a product, a bias and an activation
-    naming    gives letters to what has no name
-    placing   gives each part of one step a row and a column
-    routing   finds the wires' ways, and the size of each row and column
-    scene     says what each part shows at each step (looks, labels, flow)
-    tiling    paints that step once for each time, on a canvas that writes DOT
+    reading    finds the loops, and describes one step of them as parts
+    layout     makes gates of the parts, and gives each a name and a place
+    painting   draws that step once for each time, as DOT in which everything has its position
 
-Any other graph is left to Graphviz to lay out (general).
+Any other graph is left to Graphviz to lay out (general.py). Both kinds take their gradients from
+flow.py, and end as a figure.py `Figure`.
 """

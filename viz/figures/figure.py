@@ -1,70 +1,18 @@
-"""`draw`, and the figure that it returns."""
+"""A finished figure, and how Graphviz paints it."""
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
-from typing import Literal
-
-from minigrad.graph import history
-from minigrad.tensors import Tensor, Value
-from minigrad.viz.figures.general import general
-from minigrad.viz.figures.parts import Untileable
-from minigrad.viz.figures.reading import find_loops, read_panels
-from minigrad.viz.figures.tiling import unrolled
+from typing import Any
 
 FORMATS = ("svg", "png", "pdf", "dot")
-PNG_DPI, MOST_STEPS_SHOWN = 144, 40
-
-
-def draw(
-    output: Value,
-    gradients: bool = False,
-    detail: Literal["gates", "ops"] = "gates",
-    *,
-    most_steps: int = 6,
-) -> Figure:
-    """The graph behind a tensor, or behind a tuple or list of them, with its loops unrolled.
-
-    `gradients` adds the backward flow of the output's sum, and leaves `.grad` alone. At
-    `detail="ops"` each op is drawn by itself. A run of more than `most_steps` steps shows the
-    first and the last two.
-
-    >>> from minigrad.models import LSTM
-    >>> y, state = LSTM(3, 4)(np.ones((1000, 1, 3)))
-    >>> "997 more" in draw(y).source
-    True
-    """
-    if detail not in ("gates", "ops"):
-        raise ValueError(f"detail must be 'gates' or 'ops', not {detail!r}")
-    if not 1 <= most_steps <= MOST_STEPS_SHOWN:
-        raise ValueError(f"most_steps is from 1 to {MOST_STEPS_SHOWN}, not {most_steps}")
-    outputs = _tensors(output)
-    if not outputs:
-        raise ValueError("draw needs at least one tensor, such as the loss")
-    nodes, note = history(outputs), ""
-    try:
-        if loops := find_loops(nodes, gradients):
-            return Figure(
-                unrolled(outputs, read_panels(outputs, loops, most_steps), detail, gradients)
-            )
-    except Untileable as reason:
-        note = f"This graph is not unrolled, because {reason}."
-    return Figure(general(outputs, nodes, gradients, note))
-
-
-def _tensors(output: Value) -> list[Tensor]:
-    if isinstance(output, tuple | list):
-        return [x for item in output if item is not None for x in _tensors(item)]
-    if not isinstance(output, Tensor):
-        raise TypeError(
-            f"draw needs a tensor, such as a model's output or loss, not {type(output).__name__}; "
-            "run the model, and draw what it returns"
-        )
-    return [output]
+PNG_DPI = 144
 
 
 class Figure:
@@ -115,6 +63,19 @@ class Figure:
                 f"painting a figure needs Graphviz, and pygraphviz did not load ({error}). "
                 "Install the system's (apt install graphviz, brew install graphviz), or save a .dot"
             ) from error
+        _load_fonts_quietly(pygraphviz)
         graph = pygraphviz.AGraph(string=source)
         graph.has_layout = graph.graph_attr.get("layout") == "nop2"
         return bytes(graph.draw(format=kind, prog=None if graph.has_layout else "dot"))
+
+
+@functools.cache
+def _load_fonts_quietly(pygraphviz: Any) -> None:
+    """The wheel's old Fontconfig warns of newer settings, once, straight to descriptor 2."""
+    if sys.platform == "linux" and sys.__stderr__:
+        with open(os.dup(2), "wb") as saved, open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+            try:
+                pygraphviz.AGraph(string="graph { a }").draw(format="svg", prog="dot")
+            finally:
+                os.dup2(saved.fileno(), 2)

@@ -3,44 +3,57 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
+from minigrad.graph import Node, history
+from minigrad.sweeps import Gradients, PlainGraph
 from minigrad.tensors import Array, Tensor
-from minigrad.viz.figures.compiled import CompiledLoop
-from minigrad.viz.figures.labels import size_of
-from minigrad.viz.figures.parts import Sample
-from minigrad.walk import walk
+from minigrad.timeline import norms
+from minigrad.viz.figures.parts import Sample, needs_gradient
+
+
+class _DrawnGraph(PlainGraph):
+    """A graph in which only the given scans are opened, and only wanted gradients flow."""
+
+    def __init__(self, replays: dict[Node, list[Node]]) -> None:
+        self.replays = replays
+
+    def plain(self, node: Node) -> Node:
+        return self.replays[node][-1] if node in self.replays else node
+
+    def inputs(self, node: Node) -> dict[int, Tensor]:
+        node = self.plain(node)
+        return {i: node.inputs[i] for i in node.wanted}
 
 
 class Flow:
-    """∂L/∂value, where L is the sum of the outputs. No `.grad` is touched."""
+    """∂L/∂sample, where L is the sum of the outputs. No hook runs, and no `.grad` is touched."""
 
     def __init__(
-        self, outputs: Sequence[Tensor], samples: Sequence[Sample], loops: Iterable[object] = ()
+        self, outputs: Sequence[Tensor], samples: Sequence[Sample], replays: dict[Node, list[Node]]
     ) -> None:
-        replayed = [loop for loop in loops if isinstance(loop, CompiledLoop)]
-        targets = [s.tensor for s in samples if getattr(s.tensor, "requires_grad", False)]
-        self._found: dict[Hashable, Array] = {}
-        results = [y for loop in replayed for y in loop.node.outputs() if y.requires_grad]
-        seeds = [(y, np.ones(y.shape, y.dtype)) for y in outputs if y.requires_grad]
-        self._walk(seeds, targets + results)
-        for loop in replayed:
-            self._walk(loop.seeds(self._found), targets)
+        self.is_of_sum = [y.size for y in outputs] != [1]
+        seeds: Gradients = {}
+        for y in filter(needs_gradient, outputs):
+            seeds[y.key] = seeds.get(y.key, 0) + np.ones(y.shape, y.dtype)
+        graph, sources = _DrawnGraph(replays), filter(needs_gradient, (s.tensor for s in samples))
+        route, _ = graph.route(sources, history(outputs))
+        self._found = graph.sweep(route, seeds)
 
-        sizes = [size_of(g) for g in map(self.of, samples) if g is not None]
-        powers = [math.log10(size) for size in sizes if 0 < size < math.inf]
+        sizes = filter(None, map(self.size, samples))
+        powers = [math.log10(size) for size in sizes if size < math.inf]
         self._highest = max(powers, default=0)
         self._span = max(self._highest - min(powers, default=0), 1.5)
-
-    @np.errstate(all="ignore")
-    def _walk(self, seeds: list[tuple[Tensor, Array]], targets: list[Tensor]) -> None:
-        self._found |= {x.key: g for x, g in walk(seeds, targets, as_recorded=True).items()}
 
     def of(self, sample: Sample) -> Array | None:
         gradient = self._found.get(getattr(sample.tensor, "key", None))
         return None if gradient is None else np.asarray(gradient)[sample.pick]
+
+    def size(self, sample: Sample) -> float | None:
+        gradient = self.of(sample)
+        return None if gradient is None else float(norms(np.asarray(gradient)[None])[0])
 
     def weight(self, size: float) -> float:
         """From 0 for the smallest gradient on show to 1 for the largest, on a log scale."""

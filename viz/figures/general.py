@@ -10,10 +10,9 @@ import numpy as np
 
 from minigrad.graph import Node
 from minigrad.tensors import Tensor, Value
-from minigrad.viz.figures import labels, looks
-from minigrad.viz.figures.canvas import FONT, hint
 from minigrad.viz.figures.flow import Flow
-from minigrad.viz.figures.labels import BACKWARD, FAINT, Line
+from minigrad.viz.figures.painting import labels, looks
+from minigrad.viz.figures.painting.labels import BACKWARD, FAINT, FONT, WIRE, Line, hint
 from minigrad.viz.figures.parts import Part, Sample
 
 # A layout cannot be interrupted, so it must be quick. Of a larger graph, only a few ops are drawn.
@@ -31,14 +30,14 @@ def general(outputs: Sequence[Tensor], nodes: list[Node], gradients: bool, note:
         for x, value in zip(node.inputs[: None if whole else FEW_INPUTS], node.values):
             if isinstance(x, Tensor):
                 samples[x.key] = Sample(x, value)
-    flow = Flow(outputs, [*samples.values()]) if gradients else None
+    flow = Flow(outputs, [*samples.values()], {}) if gradients else None
 
     notes = [note] if note else []
     dot = graphviz.Digraph(
         "minigrad",
         graph_attr={"rankdir": "LR", "fontname": FONT, "pad": "0.1", "ranksep": "0.35"},
         node_attr={"fontname": FONT, "shape": "box", "style": "rounded,filled", "height": "0.4"},
-        edge_attr={"fontname": FONT, "fontsize": "10", "color": "#334155", "arrowsize": "0.7"},
+        edge_attr={"fontname": FONT, "fontsize": "10", "color": WIRE, "arrowsize": "0.7"},
     )
     boxes: dict[Hashable, list[Sample]] = {node: [] for node in drawn}
     for sample in samples.values():
@@ -97,17 +96,16 @@ def _box(key: Hashable, samples: list[Sample], flow: Flow | None, roomy: bool) -
     lines, hints, op = [], [], key.op.name if isinstance(key, Node) else ""
     if isinstance(key, Node):
         lines.append(Line(f"<b>{_action(key)}</b>"))
-    for x, value, _ in samples[:4]:
-        gradient = flow.of(Sample(x)) if flow else None
+    for sample in samples[:4]:
+        x, value, _ = sample
         lines += [Line(labels.symbol(x.name), 14)] if x.name else []
         lines += [Line(str(np.shape(value)), 10, FAINT)] if np.ndim(value) else []
         spell = labels.values_text if roomy or np.size(value) == 1 else lambda _: None
         lines += [Line(row, 11) for row in (spell(value) or "").splitlines()]
-        if gradient is not None:
-            norm = f"norm {labels.size_text(labels.size_of(gradient))}"
-            text = f"gradient {spell(gradient) or norm}"
+        if flow and (size := flow.size(sample)) is not None:
+            text = f"gradient {spell(flow.of(sample)) or f'norm {labels.size_text(size)}'}"
             lines += [Line(row, 11, BACKWARD) for row in text.splitlines()]
-        hints.append(labels.tooltip(x.name or op or "leaf", np.shape(value), value, gradient))
+        hints.append(labels.tooltip(x.name or op or "leaf", np.shape(value), sample, flow))
     lines += [Line(f"and {len(samples) - 4} more results", 10, FAINT)] if len(samples) > 4 else []
     weight = isinstance(key, Tensor) and key.requires_grad
     fill, border = looks.PLAIN if op else looks.WEIGHTED if weight else looks.INPUT
@@ -131,11 +129,10 @@ def _action(node: Node) -> str:
 
 
 def _line(sample: Sample, flow: Flow | None) -> dict[str, str]:
-    gradient = flow.of(sample) if flow else None
-    if flow is None or gradient is None:
+    if flow is None or (size := flow.size(sample)) is None:
         return {}
     return {
-        "penwidth": f"{0.6 + 3 * flow.weight(labels.size_of(gradient)):.1f}",
+        "penwidth": f"{0.6 + 3 * flow.weight(size):.1f}",
         "color": BACKWARD,
         "class": "backward",
     }

@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 
 from minigrad.tensors import Shape, Tensor, Value
 
+SMALL = 16  # a value is written out if it has at most this many elements
+CUTTING = "split", "unstack"  # the ops whose results are pieces
+
 
 class Untileable(Exception):
     """Copies of one step would not tell the truth about this graph. The message says why."""
@@ -19,9 +22,6 @@ class Sample(NamedTuple):
     tensor: Value = None
     value: Value = None
     pick: tuple[Any, ...] = ()
-
-
-Sampler = Callable[[int], Sample]
 
 
 @dataclass(eq=False)
@@ -37,7 +37,7 @@ class Part:
     kind: str
     shape: Shape = ()
     name: str | None = None
-    at: Sampler = lambda time: Sample()
+    at: Callable[[int], Sample] = lambda time: Sample()
     inputs: list[Part] = field(default_factory=list)
     op: str = ""
     settings: dict[str, Any] = field(default_factory=dict)
@@ -47,6 +47,15 @@ class Part:
     unrecorded: int | None = None  # a step at which this op left no node
     absorbed: bool = False  # it is drawn inside the parts that use it
     wires: list[Part] = field(default_factory=list)  # the drawn parts that it gets values from
+
+    @property
+    def wired(self) -> list[Part]:
+        """The inputs that are not constants."""
+        return [x for x in self.inputs if not x.fixed]
+
+    @property
+    def is_weight(self) -> bool:
+        return self.kind == "constant" and needs_gradient(self.at(0).tensor)
 
 
 @dataclass(eq=False)
@@ -69,19 +78,62 @@ class State:
         return cls(before, passing("next", made), reverse)
 
 
+@dataclass
+class Panel:
+    """The loops of one length, and what acts on their steps: inputs, layers, head and loss.
+
+    What mixes the steps afterwards, such as the mean of the losses, is its tail.
+    """
+
+    steps: int
+    shown: list[int]
+    states: list[State] = field(default_factory=list)
+    outputs: dict[Part, Part] = field(default_factory=dict)  # by the part that they show
+    ports: dict[tuple[Part, int | None], Part] = field(default_factory=dict)  # by part and step
+    results: list[Part] = field(default_factory=list)  # the ends of the tail
+    notes: list[str] = field(default_factory=list)  # for the legend
+
+    def parts(self) -> list[Part]:
+        ends = [part for state in self.states for part in (state.before, state.after)]
+        return in_order([*ends, *self.outputs.values(), *self.results])
+
+    def state_of(self, part: Part) -> State:
+        return next(state for state in self.states if part in (state.before, state.after))
+
+    def sample(self, part: Part, time: int) -> Sample:
+        """A state that enters a step is the value that the step before made."""
+        if part.kind == "state":
+            state = self.state_of(part)
+            earlier, made = time - state.heading, state.after.inputs[0]
+            if 0 <= earlier < self.steps and made.kind != "state":
+                return made.at(earlier)
+        return part.at(time)
+
+    def samples(self) -> list[Sample]:
+        parts = [part for part in self.parts() if not part.fixed]
+        return [self.sample(part, time) for part in parts for time in self.shown]
+
+
+def drawable(part: Part) -> Part:
+    """A constant is only a tag, so one that a wire must leave gets a part to stand on."""
+    if part.fixed:
+        return Part("op", part.shape, None, part.at, [part], "identity", loop=part.loop)
+    return part
+
+
 def passing(kind: str, part: Part) -> Part:
     """A part that takes the value of another as it is."""
-    if part.fixed:  # a tag needs a part to stand on
-        part = Part("op", part.shape, None, part.at, [part], "identity", loop=part.loop)
+    part = drawable(part)
     return Part(kind, part.shape, part.name, part.at, [part])
 
 
 def applied(
-    op: str, settings: dict[str, Any], inputs: list[Part], results: Sequence[Part], several: bool
+    op: str, settings: dict[str, Any], inputs: list[Part], results: Sequence[Part]
 ) -> Sequence[Part]:
     """Make `results` the results of an op, and return them."""
+    several = len(results) > 1 or op in CUTTING
     whole = Part("op", loop=results[0].loop) if several else results[0]
-    whole.op, whole.settings, whole.inputs = op, settings, inputs
+    whole.op, whole.settings, whole.inputs = op, settings, operands(op, inputs)
     whole.fixed = all(part.fixed for part in inputs)
     for i, piece in enumerate(results if several else ()):
         piece.kind, piece.inputs, piece.fixed = "piece", [whole], whole.fixed
@@ -89,7 +141,14 @@ def applied(
     return results
 
 
-def in_order(ends: Iterable[Part], sources: Callable[[Part], Iterable[Part]]) -> list[Part]:
+def operands(op: str, inputs: Sequence[Any]) -> list[Any]:
+    """The inputs worth drawing. The third of a cross-entropy only lists the classes."""
+    return [*inputs[: 2 if op == "cross_entropy" else None]]
+
+
+def in_order(
+    ends: Iterable[Part], sources: Callable[[Part], Iterable[Part]] = lambda part: part.inputs
+) -> list[Part]:
     """`ends` and all that is behind them, each part after its sources."""
     done: dict[Part, None] = {}
     stack = [(part, False) for part in reversed([*ends])]
@@ -104,3 +163,7 @@ def in_order(ends: Iterable[Part], sources: Callable[[Part], Iterable[Part]]) ->
 
 def name_of(x: Value) -> str | None:
     return x.name if isinstance(x, Tensor) else None
+
+
+def needs_gradient(x: Value) -> bool:
+    return isinstance(x, Tensor) and x.requires_grad

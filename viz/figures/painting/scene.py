@@ -6,29 +6,25 @@ import functools
 import itertools
 from collections.abc import Iterator
 
-import numpy as np
-
-from minigrad.viz.figures import folding, labels, looks, naming, placing
-from minigrad.viz.figures.canvas import hint
 from minigrad.viz.figures.flow import Flow
-from minigrad.viz.figures.labels import BACKWARD, Line
-from minigrad.viz.figures.parts import Part, Sample, State, in_order
-from minigrad.viz.figures.reading import Reader
+from minigrad.viz.figures.layout import folding, naming, placing
+from minigrad.viz.figures.painting import labels, looks
+from minigrad.viz.figures.painting.labels import BACKWARD, Line, hint
+from minigrad.viz.figures.parts import CUTTING, Panel, Part, State, in_order
 
 TOP_RAIL, BOTTOM_RAIL = "#c2410c", "#1d4ed8"
 
 
 class Scene:
-    def __init__(self, panel: Reader, detail: str) -> None:
-        self.panel, self.states, self.shown = panel, panel.states, panel.shown
-        self.flow: Flow | None = None
+    def __init__(self, panel: Panel, detail: str, flow: Flow | None) -> None:
+        self.panel, self.states, self.shown, self.flow = panel, panel.states, panel.shown, flow
         self.size_of_gradient = functools.cache(self._size_of_gradient)
         self.about = functools.cache(self._about)
 
         parts = panel.parts()
         for state in self.states:
             state.total = _is_total(state, parts)
-        carried = in_order([s.after for s in self.states if not s.total], lambda part: part.inputs)
+        carried = in_order([s.after for s in self.states if not s.total])
         sums = {state.after.inputs[0] for state in self.states if state.total}
         folding.fold(parts, {part for part in carried if part.loop} | sums, detail)
         naming.name_everything(panel)
@@ -43,21 +39,8 @@ class Scene:
         self.colours = {x: BOTTOM_RAIL for s in self.states for x in (s.before, *s.after.wires)}
         self.colours |= {part: TOP_RAIL for way in rails.values() for part in way}
 
-    def state_of(self, part: Part) -> State:
-        return next(state for state in self.states if part in (state.before, state.after))
-
-    def sample(self, part: Part, time: int) -> Sample:
-        """A state that enters a step is the value that the step before made."""
-        if part.kind == "state":
-            state = self.state_of(part)
-            earlier, made = time - state.heading, state.after.inputs[0]
-            if 0 <= earlier < self.panel.steps and made.kind != "state":
-                return made.at(earlier)
-        return part.at(time)
-
     def _size_of_gradient(self, part: Part, time: int) -> float | None:
-        gradient = self.flow.of(self.sample(part, time)) if self.flow else None
-        return None if gradient is None else labels.size_of(gradient)
+        return self.flow.size(self.panel.sample(part, time)) if self.flow else None
 
     def size_line(self, part: Part, time: int) -> Line | None:
         size = self.size_of_gradient(part, time)
@@ -71,7 +54,7 @@ class Scene:
 
     def state_name(self, part: Part, time: int) -> Line:
         """Such as h₂, with its layer and direction where other states have the same name."""
-        state = self.state_of(part)
+        state = self.panel.state_of(part)
         step = time + 1 - (part is state.before) * state.heading
         band = next(band for band in self.bands if state in band.states)
         twins = [b for b in self.bands for s in b.states if s.before.name == state.before.name]
@@ -89,11 +72,8 @@ class Scene:
         if part not in self.tail:
             title += f" {'entering' if part.kind == 'state' else 'at'} step {time + 1}"
             when = f"step-{time + 1}"
-        if part.kind not in ("bundle", "port") and part.op not in ("split", "unstack"):
-            _, value, pick = sample = self.sample(part, time)
-            value = None if value is None else np.asarray(value)[pick]
-            gradient = self.flow.of(sample) if self.flow else None
-            title = labels.tooltip(title, part.shape, value, gradient)
+        if part.kind not in ("bundle", "port") and part.op not in CUTTING:
+            title = labels.tooltip(title, part.shape, self.panel.sample(part, time), self.flow)
         return {"class": when, "tooltip": hint(title)}
 
     def notes(self) -> Iterator[str]:
@@ -109,17 +89,12 @@ class Scene:
             yield "yellow: a product with weights, the same at every step"
         if any(x.unrecorded is not None for part in self.parts for x in folding.contents(part)):
             yield "dashed: not on record at this step, where it needed no gradient"
-        if any(loop.lengths is not None for loop in self.panel.loops):
-            yield "past its length, a row keeps its state and outputs 0"
-        if self.panel.links:
-            yield f"{', '.join(self.panel.links.values())}: handed from one loop up to the next"
-        if count := self.panel.undrawn:
-            yield f"not drawn: {count:,} earlier op{'s' * (count > 1)} behind inputs or weights"
+        yield from self.panel.notes
 
 
 def _is_total(state: State, parts: list[Part]) -> bool:
     made = state.after.inputs[0]
     users = [part for part in parts if state.before in part.inputs]
-    states = [part for part in in_order([made], lambda part: part.inputs) if part.kind == "state"]
+    states = [part for part in in_order([made]) if part.kind == "state"]
     others = [part for part in parts if made in part.inputs and part.kind not in ("next", "output")]
     return made.op == "add" and users == [made] and len(states) > 1 and not others

@@ -7,32 +7,25 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from minigrad.tensors import Tensor
-from minigrad.viz.figures import folding, routing
-from minigrad.viz.figures.canvas import Canvas, Pen, hint
 from minigrad.viz.figures.flow import Flow
-from minigrad.viz.figures.labels import BACKWARD, FAINT, Line
+from minigrad.viz.figures.layout import folding, routing
+from minigrad.viz.figures.layout.placing import Band
+from minigrad.viz.figures.layout.routing import Plan, Point, Wire
+from minigrad.viz.figures.painting.canvas import Canvas, Pen
+from minigrad.viz.figures.painting.labels import BACKWARD, FAINT, WIRE, Line, hint
+from minigrad.viz.figures.painting.scene import Scene
 from minigrad.viz.figures.parts import Part
-from minigrad.viz.figures.placing import Band
-from minigrad.viz.figures.reading import Reader
-from minigrad.viz.figures.routing import Plan, Point, Wire
-from minigrad.viz.figures.scene import Scene
 
-WIRE, GLOW = "#334155", "#e9c2f5"
+GLOW = "#e9c2f5"
 THIN, THICK = 1.6, 3.4
 ELISION, SPACE = 90, 26  # the room for "997 more steps", and between things that do not touch
 
 
-def unrolled(outputs: Sequence[Tensor], panels: list[Reader], detail: str, gradients: bool) -> str:
-    """The DOT of all the panels, each above those that feed it."""
-    scenes = [Scene(panel, detail) for panel in panels]
+def tiled(scenes: Sequence[Scene], flow: Flow | None) -> str:
+    """The DOT of all the scenes, each above those that feed it."""
     notes = [Line(note, 13, FAINT) for scene in scenes for note in scene.notes()]
-    if gradients:
-        samples = [s.sample(part, time) for s in scenes for part in s.parts for time in s.shown]
-        flow = Flow(outputs, samples, [loop for panel in panels for loop in panel.loops])
-        for scene in scenes:
-            scene.flow = flow
-        total = "" if [y.size for y in outputs] == [1] else ", where L is the sum of the output"
+    if flow:
+        total = ", where L is the sum of the output" if flow.is_of_sum else ""
         notes.append(Line(f"purple: ‖∂L/∂value‖, by number and by width{total}", 13, BACKWARD))
 
     canvas, floor = Canvas(), 0.0
@@ -121,7 +114,7 @@ class Painter:
 
     def _paint_state(self, part: Part, centre: Point, time: int) -> str:
         """The place where a state passes from one step to the next. The two share it."""
-        state, (x, y) = self.scene.state_of(part), centre
+        state, (x, y) = self.scene.panel.state_of(part), centre
         left, right = (state.before, state.after)[:: state.heading]
         if part is left and (right, time - 1) in self.nodes:
             return self.nodes[right, time - 1]
@@ -144,7 +137,7 @@ class Painter:
         scene, (source, target) = self.scene, wire
         arrow, mark = target.kind != "port", None
         if target.kind == "next":  # an arrowhead only where the rail stops
-            arrow = time + scene.state_of(target).heading not in scene.shown
+            arrow = time + scene.panel.state_of(target).heading not in scene.shown
         elif arrow:
             mark = scene.look(target, time).marks.get(source)
         pen = Pen(scene.colours.get(source, WIRE), THICK if wire in scene.thick else THIN, arrow)

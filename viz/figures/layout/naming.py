@@ -6,12 +6,11 @@ import itertools
 
 import numpy as np
 
-from minigrad.viz.figures import folding
-from minigrad.viz.figures.parts import Part, in_order
-from minigrad.viz.figures.reading import Reader
+from minigrad.viz.figures.layout import folding
+from minigrad.viz.figures.parts import Panel, Part, in_order
 
 
-def name_everything(panel: Reader) -> None:
+def name_everything(panel: Panel) -> None:
     parts = panel.parts()
     taken = {part.name for part in parts}
 
@@ -25,14 +24,14 @@ def name_everything(panel: Reader) -> None:
         give(state.before, *["total"] if state.total else "srqp")
         state.after.name = state.before.name
     carried = {state.after.inputs[0]: state.before.name for state in panel.states}
-    recurrent = {*in_order(carried, lambda part: part.inputs)}
+    recurrent = {*in_order(carried)}
     scalars = [end for end in panel.results if not end.shape]
 
     for part in parts:
         if part.kind not in ("input", "constant"):
             continue
         users = {user.op for user in parts if part in user.inputs}
-        if getattr(part.at(0).tensor, "requires_grad", False) and part.fixed:
+        if part.is_weight:
             give(part, "W" if len(part.shape) > 1 else "b")
         elif part.fixed and not part.shape:
             pass  # a number speaks for itself

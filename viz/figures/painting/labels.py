@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.tensors import Array, Shape, Value
-from minigrad.timeline import norms
-from minigrad.viz.figures.compiled import SMALL
-from minigrad.viz.figures.parts import Part
+from minigrad.tensors import Shape, Value
+from minigrad.viz.figures.flow import Flow
+from minigrad.viz.figures.parts import SMALL, Part, Sample
 
-INK, FAINT, BACKWARD = "#1e293b", "#57657a", "#9d17b8"
+# These have the same widths, and every system has one, so a label stays where it was put.
+FONT = "Arial,Liberation Sans,Helvetica,sans-serif"
+INK, FAINT, BACKWARD, WIRE = "#1e293b", "#57657a", "#9d17b8", "#334155"
 LONGEST_NAME = 40
 
 INFIX = {"add": "+", "subtract": "−", "multiply": "×", "divide": "÷", "matmul": "@", "power": "^"}
@@ -115,10 +116,6 @@ def number(x: Value) -> str:
     return re.sub(r"e\+?(-?)0*", r"e\1", f"{float(x):.3g}").replace("-", "−")
 
 
-def size_of(gradient: Array) -> float:
-    return float(norms(np.asarray(gradient)[None])[0])
-
-
 def size_text(size: float) -> str:
     return number(float(f"{size:.2g}"))
 
@@ -130,11 +127,16 @@ def values_text(value: Value) -> str | None:
     return np.array2string(np.asarray(value), 60, separator=", ", formatter=digits)
 
 
-def tooltip(title: str, shape: Shape, value: Value, gradient: Array | None) -> str:
+def tooltip(title: str, shape: Shape, sample: Sample, flow: Flow | None) -> str:
     facts = [title, f"shape {shape}"]
-    if text := values_text(value):
+    if sample.value is not None and (text := values_text(np.asarray(sample.value)[sample.pick])):
         facts.append(f"value {text}")
-    if gradient is not None:
+    if flow and (gradient := flow.of(sample)) is not None:
         facts += [f"gradient {text}"] if (text := values_text(gradient)) else []
-        facts.append(f"gradient norm {size_of(gradient):.3g}")
+        facts.append(f"gradient norm {flow.size(sample):.3g}")
     return "\n".join(facts)
+
+
+def hint(text: str) -> str:
+    """A tooltip. Graphviz reads its backslashes twice."""
+    return escaped(text).replace("\\", "\\\\").replace("\n", "\\n").replace('"', "&quot;")

@@ -9,12 +9,10 @@ from typing import NamedTuple
 
 import graphviz
 
-from minigrad.viz.figures.labels import Line, escaped, table
-from minigrad.viz.figures.looks import Look
-from minigrad.viz.figures.routing import Point
+from minigrad.viz.figures.layout.routing import Point
+from minigrad.viz.figures.painting.labels import FONT, Line, table
+from minigrad.viz.figures.painting.looks import Look
 
-# These have the same widths, and every system has one, so a label stays where it was put.
-FONT = "Arial,Liberation Sans,Helvetica,sans-serif"
 CORNER, HOP, NOTE_GAP = 5, 4, 24
 
 
@@ -38,15 +36,6 @@ class Stroke(NamedTuple):
     pen: Pen
     forks: Sequence[Point]
     attributes: Attributes
-
-
-def hint(text: str) -> str:
-    """A tooltip. Graphviz reads its backslashes twice."""
-    return str(
-        graphviz.nohtml(
-            escaped(text).replace("\\", "\\\\").replace("\n", "\\n").replace('"', "&quot;")
-        )
-    )
 
 
 def _at(point: Point) -> str:

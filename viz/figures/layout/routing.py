@@ -12,8 +12,8 @@ import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from minigrad.viz.figures.layout.placing import Cell
 from minigrad.viz.figures.parts import Part, Untileable
-from minigrad.viz.figures.placing import Cell
 
 Point = tuple[float, float]
 Wire = tuple[Part, Part]  # from, to
@@ -50,7 +50,7 @@ def plan(cells: dict[Part, Cell], sizes: dict[Part, Point], walls: Iterable[int]
         return bool(across and up), across + up
 
     wires.sort(key=difficulty)
-    for lanes in (3, 4, 5, 6, 7, 8):
+    for lanes in range(3, 9):
         grid = _Grid(cells, {*walls}, lanes)
         if (stuck := next((wire for wire in wires if not grid.route(wire)), None)) is None:
             return grid.measure(sizes)
@@ -70,9 +70,8 @@ class _Grid:
         self.ys = range(min(ys) - fine + 1, max(ys) + fine)
         self.ways: dict[Wire, list[Cell]] = {}
         self.trunks: dict[Part, dict[Cell, list[Cell]]] = collections.defaultdict(dict)
-        self.links: dict[Cell, dict[Cell, Part]] = collections.defaultdict(
-            dict
-        )  # whose, by heading
+        # At each point, the part whose wire runs off in each heading.
+        self.links: dict[Cell, dict[Cell, Part]] = collections.defaultdict(dict)
 
     def route(self, wire: Wire) -> bool:
         """Find the cheapest way by A*, and take it."""

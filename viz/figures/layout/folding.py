@@ -8,15 +8,19 @@ Nothing is rewired or lost: an absorbed part keeps its inputs, and labels are wr
 from __future__ import annotations
 
 import collections
-import itertools
+import re
 from collections.abc import Sequence
 
-from minigrad.viz.figures.parts import Part, in_order
+from minigrad.viz.figures.parts import CUTTING, Part, in_order
 
 ACTIVATIONS = {"sigmoid", "tanh", "relu", "softplus", "softmax", "log_softmax"}
 PLUMBING = {"astype", "identity", "reshape"}
 MOST_WIRES = 3  # a part has four sides, and its result leaves by one
 LONGEST_FORMULA = 6
+# d / √(mean(d²) + ε) as people write it, where d is x − mean(x) and constants are left out.
+_NORM = re.compile(
+    r"divide\(d,(add\()?(sqrt|power0\.5)\((add\()?(mean|divide\(sum)\((power2(\.0)?\(d|multiply\(d,d)\)+"
+)
 
 
 def fold(parts: Sequence[Part], recurrent: set[Part], detail: str) -> None:
@@ -88,7 +92,7 @@ class _Folder:
         self.linear: set[Part] = set()  # the gates that have no activation yet
 
     def fold(self, part: Part, recurrent: bool) -> None:
-        wired = [x for x in part.inputs if not x.fixed]
+        wired = part.wired
         plumbing = part.op == "astype" or (part.op in PLUMBING and not recurrent)
         if plumbing and wired and not part.name:
             part.absorbed = True
@@ -102,7 +106,7 @@ class _Folder:
             self._make(part, "norm", inside)
         elif part.op in ACTIVATIONS and (inside := self._sum_with_weights(wired[0])):
             self._make(part, "gate", inside)
-        elif part.kind == "op" and part.op not in ("split", "unstack") and not recurrent:
+        elif part.kind == "op" and part.op not in CUTTING and not recurrent:
             plain = [x for x in map(_unwrapped, wired) if x.kind == "op" and self._private(x)]
             wires = {wire for x in wired for wire in (_wires(x) if x in plain else [x])}
             length = sum(len(contents(x)) for x in plain)
@@ -152,44 +156,24 @@ class _Folder:
 
     def _normalisation(self, part: Part) -> list[Part]:
         """The inside of (x − mean) / deviation, or of such a norm times or plus a constant."""
-        wired = [x for x in part.inputs if not x.fixed]
+        wired = part.wired
         if part.op in ("multiply", "add") and len(wired) == 1:
             return wired if wired[0].kind == "norm" and self._private(wired[0]) else []
-        if part.op != "divide" or len(wired) != 2:
+        if part.op != "divide" or not wired or wired[0].op != "subtract":
             return []
-        chain = [wired[1]]
-        while len(chain) < 8 and _centred(chain[-1]) is None:
-            sources = {x for x in chain[-1].inputs if not x.fixed}
-            if len(sources) != 1:
-                return []
-            chain.append(sources.pop())
-        steps = " ".join(map(_step_of_deviation, chain[:-1]))
-        x = _centred(wired[0])
-        if x is None or _centred(chain[-1]) is not x or steps not in _DEVIATIONS:
-            return []
-        inside = {*chain, wired[0], wired[0].inputs[1], chain[-1].inputs[1]}
-        closed = all(not p.name and self.users[p] <= {*inside, part} for p in inside)
-        return [*inside] if closed else []
+        x, inside = wired[0].inputs[0], {part}
 
+        def spelt(p: Part, depth: int = 0) -> str:
+            if p is x or depth > 8:
+                return "x" if p is x else "…"
+            inside.add(p)
+            sources = ",".join(spelt(source, depth + 1) for source in p.wired)
+            return f"{p.op}{p.settings.get('exponent', '')}({sources})"
 
-_DEVIATIONS = {
-    f"{root} {mean} square"
-    for root, mean in itertools.product(["root", "root add", "add root"], ["mean", "divide sum"])
-}
-
-
-def _step_of_deviation(part: Part) -> str:
-    exponent = part.settings.get("exponent")
-    if exponent == 2 or (part.op == "multiply" and part.inputs[0] is part.inputs[1]):
-        return "square"
-    return "root" if exponent == 0.5 or part.op == "sqrt" else part.op
-
-
-def _centred(part: Part) -> Part | None:
-    """x, if this part is x − mean(x)."""
-    if part.op != "subtract" or part.inputs[1].op != "mean":
-        return None
-    return part.inputs[0] if part.inputs[1].inputs[0] is part.inputs[0] else None
+        matches = _NORM.fullmatch(spelt(part).replace("subtract(x,mean(x))", "d"))
+        others = inside - {part}
+        closed = all(not p.name and self.users[p] <= inside for p in others)
+        return [*others] if matches and closed else []
 
 
 def _is_slice(part: Part) -> bool:

@@ -1,27 +1,18 @@
-"""Reads a graph as panels. A panel is the loops of one length, and what acts on their steps.
-
-Its parts describe one step of them all: inputs, layers, head and loss. What mixes the steps
-afterwards, such as the mean of the losses, is its tail. A loop that feeds another by any other way
-than step for step, as an encoder does a decoder, gets a panel of its own.
-"""
+"""Reads loops of one length as a panel, with the ops that lead into them and those that follow."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from minigrad import ops
 from minigrad.graph import Node, history
-from minigrad.loops.compiled import compiled
 from minigrad.loops.plain import looped
-from minigrad.losses import surprise
-from minigrad.tensors import Tensor, Value
-from minigrad.viz.figures import repeated, stepwise
-from minigrad.viz.figures.compiled import CompiledLoop
+from minigrad.tensors import Array, Tensor, Value
 from minigrad.viz.figures.parts import (
+    Panel,
     Part,
     Sample,
     State,
@@ -29,14 +20,22 @@ from minigrad.viz.figures.parts import (
     applied,
     in_order,
     name_of,
+    needs_gradient,
     passing,
 )
-from minigrad.viz.figures.stepwise import Time, results_of
+from minigrad.viz.figures.reading import stepwise
+from minigrad.viz.figures.reading.stepwise import Time, results_of
 
-MOST_LOOPS, MOST_PANELS, MOST_PARTS, MOST_PORTS = 16, 4, 600, 8
-MOST_NODES = 60_000  # a larger graph is not searched for steps
+MOST_PARTS, MOST_PORTS = 600, 8
 
-Loop = CompiledLoop | repeated.RepeatedLoop
+
+class Loop(Protocol):
+    nodes: list[Node]
+    steps: int
+    lengths: Array | None
+
+    def read(self, reader: Reader) -> None:
+        """Make the parts of one step, and tell the reader what they take and give."""
 
 
 class Found(NamedTuple):
@@ -47,70 +46,18 @@ class Found(NamedTuple):
     step: int | None = None
 
 
-def find_loops(nodes: Sequence[Node], gradients: bool) -> list[Loop]:
-    """The loops among `nodes`, oldest first."""
-    if len(nodes) > MOST_NODES:
-        return []
-    scans = [node for node in nodes if node.op in (compiled, looped)]
-    if len(scans) > MOST_LOOPS:
-        raise Untileable(f"it has more than {MOST_LOOPS} loops")
-    origins = repeated.views_of_weights(nodes)
-    loops: list[Loop] = [
-        CompiledLoop(n, gradients) if n.op is compiled else repeated.plain_loop(n, nodes, origins)
-        for n in scans
-    ]
-    while len(loops) < MOST_LOOPS:
-        taken = {*scans, *(node for loop in loops for node in loop.nodes)}
-        try:
-            loop = repeated.next_loop([node for node in nodes if node not in taken], origins)
-        except Untileable:
-            if not loops:
-                raise
-            break
-        if loop is None:
-            break
-        loops.append(loop)
-    return sorted(loops, key=lambda loop: loop.nodes[0].serial)
-
-
-def read_panels(outputs: list[Tensor], loops: list[Loop], most_steps: int) -> list[Reader]:
-    """The panels, oldest first."""
-    panels: list[Reader] = []
-    links: dict[Hashable, str] = {}
-    while outputs:
-        nodes = history(outputs)
-        behind = set(nodes)
-        loops = [loop for loop in loops if loop.nodes[0] in behind]
-        if not loops or len(panels) == MOST_PANELS:
-            raise Untileable("its loops do not fit in one picture")
-        _, alike = next(itertools.groupby(loops[::-1], lambda loop: loop.steps))
-        for count in range(len([*alike]), 0, -1):
-            reader = Reader(loops[-count:], loops[:-count], most_steps, dict(links))
-            if reader.read(nodes, outputs):
-                break
-        else:
-            raise Untileable("its loop feeds itself by another way than its states")
-        panels.insert(0, reader)
-        outputs, loops, links = reader.linked, loops[:-count], reader.links
-    return panels
-
-
 class Reader:
-    """One panel. `links` names the values that pass from one panel to another."""
+    """Fills in `panel`. `links` names the values that pass from one panel to another."""
 
     def __init__(
         self, loops: list[Loop], earlier: list[Loop], most_steps: int, links: dict[Hashable, str]
     ) -> None:
         self.loops, self.links = loops, links
         self.steps = steps = loops[0].steps
-        self.shown = [*range(steps)] if steps <= max(most_steps, 4) else [0, steps - 2, steps - 1]
-        self.states: list[State] = []
-        self.outputs: dict[Part, Part] = {}  # by the part that they show
-        self.ports: dict[tuple[Part, int | None], Part] = {}
-        self.results: list[Part] = []  # the ends of the tail
+        shown = [*range(steps)] if steps <= max(most_steps, 4) else [0, steps - 2, steps - 1]
+        self.panel = Panel(steps, shown)
         self.sources: list[Tensor] = []  # what comes in, and whose making is not drawn here
-        self.linked: list[Tensor] = []
-        self.undrawn = 0
+        self.linked: list[Tensor] = []  # those of them that an earlier panel makes
         self._earlier = {node for loop in earlier for node in loop.nodes}
         self._found: dict[Hashable, Found] = {}
         self._given: dict[Hashable, Part] = {}
@@ -129,28 +76,26 @@ class Reader:
         behind = history(self.sources)
         if not inside.isdisjoint(behind):
             return False
-        self.undrawn = len({*behind} - {*history(self.linked)})
+        self.panel.notes += self._notes(undrawn=len({*behind} - {*history(self.linked)}))
         for x in outputs:
             self._finish(x)
-
-        tail = in_order(self.results, lambda part: [] if part.kind == "port" else part.inputs)
-        self.ports = {key: port for key, port in self.ports.items() if port in tail}
-        if len(self.ports) > MOST_PORTS or any(t not in (None, *self.shown) for _, t in self.ports):
-            raise Untileable("what follows its loop treats the steps one by one")
-        for (part, step), port in self.ports.items():
-            port.inputs = [self._show(part, step)]
-        if len(self.parts()) > MOST_PARTS:
+        self._connect_tail()
+        if len(self.panel.parts()) > MOST_PARTS:
             raise Untileable(f"one step has more than {MOST_PARTS} parts")
         return True
 
-    def parts(self) -> list[Part]:
-        ends = [part for state in self.states for part in (state.before, state.after)]
-        return in_order([*ends, *self.outputs.values(), *self.results], lambda part: part.inputs)
+    def _notes(self, undrawn: int) -> Iterator[str]:
+        if any(loop.lengths is not None for loop in self.loops):
+            yield "past its length, a row keeps its state and outputs 0"
+        if self.links:
+            yield f"{', '.join(self.links.values())}: handed from one loop up to the next"
+        if undrawn:
+            yield f"not drawn: {undrawn:,} earlier op{'s' * (undrawn > 1)} behind inputs or weights"
 
     # What the loops give
 
     def add_state(self, state: State, initial: Value) -> None:
-        self.states.append(state)
+        self.panel.states.append(state)
         while getattr(initial, "node", None) and initial.node.op is ops.identity:
             initial = initial.node.inputs[0]
             state.before.name = state.before.name or initial.name
@@ -190,7 +135,7 @@ class Reader:
             if node and simple and not part.name and depth < 3 and not self._after_loop(x):
                 inputs = [self.constant(*use, depth + 1) for use in zip(node.inputs, node.values)]
                 part.kind = "op"
-                applied(node.op.name, node.settings, inputs, [part], several=False)
+                applied(node.op.name, node.settings, inputs, [part])
             else:
                 part.name = self._source(x) or part.name
         return self._given[key]
@@ -200,7 +145,7 @@ class Reader:
 
     def _source(self, x: Value) -> str | None:
         """Note that x comes in from outside. If an earlier panel makes it, return its name."""
-        if not isinstance(x, Tensor) or not x.requires_grad:
+        if not needs_gradient(x):
             return None
         self.sources.append(x)
         if not self._after_loop(x):
@@ -227,7 +172,7 @@ class Reader:
         picked = self._found.get(_picked_from_stack(node))
         if node.op is looped:
             self._found.update((key, each) for key, each in zip(made, found) if each)
-        elif picked and picked.step in self.shown:
+        elif picked and picked.step in self.panel.shown:
             self._found[made[0]] = picked
         elif first and (time := self._gathered(node, first.part, found)):
             self.found_sequence(made[0], first.part, time)
@@ -258,7 +203,7 @@ class Reader:
         if node.op is ops.unstacking and Time(node.settings["axis"]) == time:
             return range(self.steps) if len(node.result) == self.steps else []
         step = stepwise.step_picked(node, time, self.steps)
-        return [step] if step in self.shown else []  # type: ignore[list-item]
+        return [shown for shown in self.panel.shown if shown == step]
 
     def _each_step(
         self, node: Node, time: Time, times: list[Time | None], depth: int = 0
@@ -270,23 +215,31 @@ class Reader:
         return inputs if stepwise.moves_only_time(node, time) else self._apply(node, inputs, time)
 
     def _apply(self, node: Node, inputs: list[Part], time: Time | None) -> Sequence[Part]:
-        several = type(node.result) is tuple
-        made = node.outputs() if several else [node.outputs()]
+        made = node.outputs() if type(node.result) is tuple else [node.outputs()]
         results = [self._part("op", x, x.value, time) for x in made]
-        inputs = inputs[:2] if node.op is surprise else inputs  # the third only lists the classes
-        return applied(node.op.name, node.settings, inputs, results, several)
+        return applied(node.op.name, node.settings, inputs, results)
 
     def _in_tail(self, found: Found) -> Part:
         if found.time is None and found.step is None:
             return found.part
-        return self.ports.setdefault((found.part, found.step), Part("port"))
+        return self.panel.ports.setdefault((found.part, found.step), Part("port"))
+
+    def _connect_tail(self) -> None:
+        """Keep the ports that the tail uses, and feed each from an output above the steps."""
+        panel = self.panel
+        tail = in_order(panel.results)
+        panel.ports = {key: port for key, port in panel.ports.items() if port in tail}
+        if len(panel.ports) > MOST_PORTS or {t for _, t in panel.ports} - {None, *panel.shown}:
+            raise Untileable("what follows its loop treats the steps one by one")
+        for (part, step), port in panel.ports.items():
+            port.inputs = [self._show(part, step)]
 
     def _show(self, part: Part, step: int | None) -> Part:
         """The output that shows a part above its step, or above every step."""
-        if part not in self.outputs:
-            self.outputs[part] = passing("output", part)
-            self.outputs[part].only = set()
-        output = self.outputs[part]
+        if part not in self.panel.outputs:
+            self.panel.outputs[part] = passing("output", part)
+            self.panel.outputs[part].only = set()
+        output = self.panel.outputs[part]
         output.only = None if step is None or output.only is None else output.only | {step}
         return output
 
@@ -296,7 +249,7 @@ class Reader:
             self.linked.append(x)
         elif link or not self._is_final_state(x):
             if link or (found.time is None and found.step is None):
-                self.results.append(end := passing("output", self._in_tail(found)))
+                self.panel.results.append(end := passing("output", self._in_tail(found)))
                 end.shape, end.at = x.shape, lambda t: Sample(x, x.value)
             else:
                 end = self._show(found.part, found.step)
@@ -309,7 +262,7 @@ class Reader:
             return not found.time and all(map(self._is_final_state, x.node.inputs))
         return any(
             found == Found(state.after.inputs[0], step=0 if state.reverse else self.steps - 1)
-            for state in self.states
+            for state in self.panel.states
         )
 
 

@@ -1,28 +1,31 @@
-"""Finds the step of a loop that left all its ops in the graph: a plain scan, or one by hand.
+"""A loop that left all its ops in the graph: a plain scan, or one written by hand.
 
-The nodes are dealt into steps, and the steps are laid side by side as a table, with a row for each
-step and a column for each op. The loop counts only if each column holds one op, wired one way.
+Its steps are laid side by side as a table, with a row for each step and a column for each op. The
+loop counts only if each column holds one op, wired one way.
 """
 
 from __future__ import annotations
 
-import bisect
-import collections
-import itertools
 import re
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from minigrad import ops
-from minigrad.graph import Node, history
+from minigrad.graph import Node
 from minigrad.tensors import Array, Tensor, Value, as_tensor
-from minigrad.viz.figures.parts import Part, Sample, State, Untileable, applied, name_of
-from minigrad.viz.figures.stepwise import Time, results_of, step_picked
-
-if TYPE_CHECKING:
-    from minigrad.viz.figures.reading import Reader
+from minigrad.viz.figures.parts import (
+    Part,
+    Sample,
+    State,
+    Untileable,
+    applied,
+    name_of,
+    needs_gradient,
+)
+from minigrad.viz.figures.reading.reader import Reader
+from minigrad.viz.figures.reading.stepwise import Time, results_of, step_picked
 
 _VIEWS = {ops.transposing, ops.reshaping, ops.indexing, ops.cast, ops.identity, ops.splitting}
 DIFFER = "the recorded steps of its loop differ"
@@ -37,127 +40,15 @@ def views_of_weights(nodes: Sequence[Node]) -> Origins:
     for node in nodes:
         if node.op in _VIEWS and len(node.inputs) == 1:
             x = node.inputs[0]
-            if _is_weight(x) or x.node in origins:
-                origins[node] = node.op, *node.settings.items(), _identity(x, origins)
+            if is_weight(x) or x.node in origins:
+                origins[node] = node.op, *node.settings.items(), identity(x, origins)
     return origins
 
 
-def _identity(x: Value, origins: Origins) -> Hashable:
+def identity(x: Value, origins: Origins) -> Hashable:
     if not isinstance(x, Tensor):
         return repr(x)
     return x if x.node is None else (origins.get(x.node, x.node), x.index)
-
-
-def plain_loop(end: Node, nodes: Sequence[Node], origins: Origins) -> RepeatedLoop:
-    """The loop of a plain scan, whose last node is `end`. It knows where its steps began."""
-    moments, course = end.settings["moments"], end.settings["course"]
-    starts = [*(moment.since for moment in moments), end.serial]
-    cuts = [bisect.bisect_left(nodes, start, key=lambda node: node.serial) for start in starts]
-    entries = [[x.node for x in moment.state if x.node] for moment in moments]
-    stacks = [x.node for x in end.inputs[course.states :] if x.node]
-    around = {*stacks, *(node for entry in entries for node in entry)}
-    steps = [
-        [node for node in nodes[start:stop] if node not in origins and node not in around]
-        for start, stop in itertools.pairwise(cuts)
-    ]
-    if len(steps) > 1:
-        used = set(nodes)
-        steps = [[*filter(used.__contains__, entry), *step] for entry, step in zip(entries, steps)]
-    loop = RepeatedLoop(steps, origins, course.reverse)
-    loop.lengths = course.lengths
-    if len(steps) == 1:  # no second step shows what is carried
-        loop.carried = {x.key: new for x, new in zip(moments[0].state, end.inputs)}
-    if course.lengths is not None:  # what leaves the last step has been through a mask
-        leaving = [
-            *end.inputs[: course.states],
-            *(s.inputs[loop.turn(len(steps) - 1)] for s in stacks),
-        ]
-        loop.masks = {x.node for x in leaving}
-    return loop
-
-
-def next_loop(nodes: Sequence[Node], origins: Origins) -> RepeatedLoop | None:
-    """A hand-written loop. Two of them blur each other's steps, so look behind one stack too."""
-    try:
-        return _handwritten(nodes, origins)
-    except Untileable:
-        for stack in [node for node in nodes if node.op is ops.stacking][:2]:
-            behind = {*history(_tensors(stack))}
-            if loop := _handwritten([node for node in nodes if node in behind], origins):
-                return loop
-        raise
-
-
-def _handwritten(nodes: Sequence[Node], origins: Origins) -> RepeatedLoop | None:
-    """A loop among `nodes`. Its clocks are the weights and unstacked inputs that each step uses."""
-    nodes = [node for node in nodes if node not in origins]
-    clocks, lengths = collections.defaultdict(list), set()
-    for node in nodes:
-        for i, x in enumerate(_tensors(node)):
-            if _is_weight(x) or x.node in origins:
-                clocks[node.op, i, _identity(x, origins)].append(node)
-            elif x.node is not None and x.node.op is ops.unstacking:
-                clocks[node.op, i, x.node].append(node)
-                lengths.add(len(x.node.result))
-    # A learnt initial state may be used several times too, but all within the first step.
-    spans = {key: users[-1].serial - users[0].serial for key, users in clocks.items()}
-    longest = max(spans.values(), default=0)
-    for key, span in spans.items():
-        if 2 * span < longest and not isinstance(key[2], Node):
-            del clocks[key]
-    sizes = collections.Counter(map(len, clocks.values()))
-    # x * w * w uses w twice, but nobody thinks of that as a loop.
-    products = {len(users) for (op, _, _), users in clocks.items() if op is ops.matmul}
-    counts = {n for n in lengths if n > 1} | {n for n in products if n > 2 or (n > 1 and lengths)}
-    counts -= {size - 1 for size in sizes if size in counts}  # a step must not go missing
-    ticks = {n: n * sum(many for size, many in sizes.items() if size % n == 0) for n in counts}
-
-    refusal = None
-    for count in sorted(counts, key=lambda n: (-ticks[n], n))[:3]:
-        times = {
-            node: i * count // len(users)
-            for users in clocks.values()
-            if len(users) % count == 0
-            for i, node in enumerate(users)
-        }
-        try:
-            loop = RepeatedLoop(_dealt(nodes, times, count), origins, reverse=None)
-        except Untileable as error:
-            refusal = error
-            continue
-        if loop.has_state:
-            return loop
-    if refusal:
-        raise refusal
-    return None
-
-
-def _dealt(nodes: list[Node], times: dict[Node, int], count: int) -> list[list[Node]]:
-    """The nodes of each step, given the times of a few. The rest follow from their inputs."""
-    for node in nodes:
-        if earlier := [times[x.node] for x in _tensors(node) if x.node in times]:
-            times[node] = max(times.get(node, 0), *earlier)
-
-    def kind(node: Node) -> Hashable:
-        now = [x.node for x in _tensors(node) if x.node and times.get(x.node) == times[node]]
-        return node.op, *(source.op for source in now)
-
-    # So far `concat([h, x])` is in the step that made h. But no such op follows the last h.
-    closing = {kind(node) for node, time in times.items() if time == count - 1}
-    steps: list[list[Node]] = [[] for _ in range(count)]
-    first_use: dict[Node | None, int] = {}
-    for node in reversed(nodes):
-        if (time := times.get(node)) is not None:
-            if first_use.get(node, time) > time and kind(node) not in closing:
-                time += 1
-            steps[time].append(node)
-            for x in _tensors(node):
-                first_use[x.node] = min(first_use.get(x.node, time), time)
-    return [step[::-1] for step in steps]
-
-
-def _tensors(node: Node) -> list[Tensor]:
-    return [x for x in node.inputs if isinstance(x, Tensor)]
 
 
 def _signature(node: Node) -> Any:
@@ -219,11 +110,11 @@ class RepeatedLoop:
             links = [self._link(k, x) for k, (x, _) in enumerate(uses)]
             first, link = links[0], links[-1]
             if link is None:  # a weight would have put the op on record in the first step too
-                fits = first is None and bool(column[0] or not _needs_gradient(uses[-1][0]))
+                fits = first is None and bool(column[0] or not needs_gradient(uses[-1][0]))
             elif link.back:  # a state, whose initial value comes from outside
                 fits = first is None and link.back == 1
             elif self.rows[0][link.column] is None:
-                fits = first is None and not _needs_gradient(uses[0][0])
+                fits = first is None and not needs_gradient(uses[0][0])
             else:
                 fits = first == link
             if not fits or any(other != link for other in links[1:]):
@@ -265,9 +156,7 @@ class RepeatedLoop:
                 results = [passed]
             else:
                 operands = [self._operand(reader, *each) for each in wiring]
-                applied(
-                    model.op.name, model.settings, operands, results, type(model.result) is tuple
-                )
+                applied(model.op.name, model.settings, operands, results)
                 results[0].unrecorded = None if column[0] else self.turn(0)
             self._made.append(results)
 
@@ -309,20 +198,16 @@ class RepeatedLoop:
         given, found = [x for x, _ in uses if x is not None], self._slices(uses)
         if found and found[2] == [*map(self.turn, range(self.steps))][-len(given) :]:
             return reader.sequence(*found[0], found[1])
-        if len({_identity(x, self.origins) for x in given}) == 1:
+        if len({identity(x, self.origins) for x in given}) == 1:
             return reader.constant(*uses[-1])
         for x in given:
-            number = not isinstance(x, Tensor)
-            if (
-                number
-                or _is_weight(x)
-                or (x.node in self.origins and x.node.op is not ops.indexing)
-            ):
+            view = getattr(x, "node", None) in self.origins and x.node.op is not ops.indexing
+            if not isinstance(x, Tensor) or is_weight(x) or view:  # a constant that changes
                 raise Untileable(DIFFER)
         for part, others in self._data:
             if all(x is None or y is None or _same(x, y) for (x, _), (y, _) in zip(uses, others)):
                 return part
-        reader.sources += filter(_needs_gradient, given)
+        reader.sources += filter(needs_gradient, given)
         self._data.append((self._part("input", uses), uses))
         return self._data[-1][0]
 
@@ -357,16 +242,12 @@ def _result(node: Node | None, index: int) -> Use:
     return Tensor(value, value.dtype.kind == "f", node, index), value
 
 
-def _needs_gradient(x: Value) -> bool:
-    return isinstance(x, Tensor) and x.requires_grad
-
-
-def _is_weight(x: Tensor) -> bool:
+def is_weight(x: Tensor) -> bool:
     return x.node is None and x.requires_grad
 
 
 def _same(a: Value, b: Value) -> bool:
     """An array is copied into a new tensor at each use, so those are compared by value."""
-    if _needs_gradient(a) or _needs_gradient(b):
-        return len({_identity(a, {}), _identity(b, {})}) == 1
+    if needs_gradient(a) or needs_gradient(b):
+        return len({identity(a, {}), identity(b, {})}) == 1
     return np.array_equal(as_tensor(a).value, as_tensor(b).value, equal_nan=True)

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from minigrad.viz.figures.parts import Part, State, in_order
-from minigrad.viz.figures.stepwise import ELEMENTWISE
+from minigrad.viz.figures.reading.stepwise import ELEMENTWISE
 
 Cell = tuple[int, int]  # a column and a row
 

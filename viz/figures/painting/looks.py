@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from minigrad.viz.figures import folding
-from minigrad.viz.figures.labels import (
+from minigrad.viz.figures.layout import folding
+from minigrad.viz.figures.painting.labels import (
     FAINT,
     INFIX,
+    WIRE,
     Line,
     formula,
     key_text,
@@ -25,7 +26,7 @@ WEIGHTED = "#fde68a", "#a16207"  # the fill and the border
 PLAIN = "#fcdde5", "#be123c"
 INPUT = "#dbeafe", "#1d4ed8"
 OUTPUT = "#dcfce7", "#15803d"
-JOIN, BUNDLE = ("#334155", "#334155"), ("#ffffff", "#334155")
+JOIN, BUNDLE = (WIRE, WIRE), ("#ffffff", WIRE)
 
 
 @dataclass
@@ -153,7 +154,7 @@ def _bundled(part: Part) -> list[Part]:
 def _short_form(part: Part, wires: list[Part]) -> str | None:
     """Such as "×", "1 −", "+ b" or "tanh", where the wires leave no doubt about the rest."""
     fixed = [x for x in part.inputs if x.fixed]
-    if len(part.inputs) - len(fixed) != len(wires) or {"exponent", "key"} & {*part.settings}:
+    if len(part.wired) != len(wires) or {"exponent", "key"} & {*part.settings}:
         return None
     if part.op in INFIX and len(fixed) == 1:
         sign, constant = INFIX[part.op], formula(fixed[0], _constant_text, nested=True)

@@ -1,0 +1,68 @@
+"""`draw`: unrolls a graph's loops if it truthfully can, and else draws the graph op by op."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from minigrad.graph import history
+from minigrad.tensors import Tensor, Value
+from minigrad.viz.figures.figure import Figure
+from minigrad.viz.figures.flow import Flow
+from minigrad.viz.figures.general import general
+from minigrad.viz.figures.painting.scene import Scene
+from minigrad.viz.figures.painting.tiling import tiled
+from minigrad.viz.figures.parts import Untileable
+from minigrad.viz.figures.reading.compiled import CompiledLoop
+from minigrad.viz.figures.reading.finding import find_loops, read_panels
+
+MOST_STEPS_SHOWN = 40
+
+
+def draw(
+    output: Value,
+    gradients: bool = False,
+    detail: Literal["gates", "ops"] = "gates",
+    *,
+    most_steps: int = 6,
+) -> Figure:
+    """The graph behind a tensor, or behind a tuple or list of them, with its loops unrolled.
+
+    `gradients` adds the backward flow of the output's sum, and leaves `.grad` alone. At
+    `detail="ops"` each op is drawn by itself. A run of more than `most_steps` steps shows the
+    first and the last two.
+
+    >>> from minigrad.models import LSTM
+    >>> y, state = LSTM(3, 4)(np.ones((1000, 1, 3)))
+    >>> "997 more" in draw(y).source
+    True
+    """
+    if detail not in ("gates", "ops"):
+        raise ValueError(f"detail must be 'gates' or 'ops', not {detail!r}")
+    if not 1 <= most_steps <= MOST_STEPS_SHOWN:
+        raise ValueError(f"most_steps is from 1 to {MOST_STEPS_SHOWN}, not {most_steps}")
+    outputs = _tensors(output)
+    if not outputs:
+        raise ValueError("draw needs at least one tensor, such as the loss")
+    nodes, note = history(outputs), ""
+    try:
+        if loops := find_loops(nodes, gradients):
+            panels = read_panels(outputs, loops, most_steps)
+            flow = None
+            if gradients:
+                replays = {x.node: x.replay() for x in loops if isinstance(x, CompiledLoop)}
+                flow = Flow(outputs, [s for panel in panels for s in panel.samples()], replays)
+            return Figure(tiled([Scene(panel, detail, flow) for panel in panels], flow))
+    except Untileable as reason:
+        note = f"This graph is not unrolled, because {reason}."
+    return Figure(general(outputs, nodes, gradients, note))
+
+
+def _tensors(output: Value) -> list[Tensor]:
+    if isinstance(output, tuple | list):
+        return [x for item in output if item is not None for x in _tensors(item)]
+    if not isinstance(output, Tensor):
+        raise TypeError(
+            f"draw needs a tensor, such as a model's output or loss, not {type(output).__name__}; "
+            "run the model, and draw what it returns"
+        )
+    return [output]

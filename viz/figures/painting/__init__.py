@@ -1,0 +1,8 @@
+"""From placed parts to DOT.
+
+scene    says what each part shows at each step
+looks    gives a part its words, shape and colour
+labels   writes names, formulas and numbers
+tiling   paints the step once for each time
+canvas   writes the DOT
+"""
