@@ -19,12 +19,12 @@ def backward(output: Tensor, gradient: Value = None) -> None:
     _require_graph(output)
     taken = set()
     for x, g in walk([(output, seed_of(output, gradient))]).items():
-        if x._grad is not None:
-            g = x._grad + g
+        if x.stored_grad is not None:
+            g = x.stored_grad + g
         elif g.base is not None or id(g) in taken:  # every `.grad` is an array of its own
             g = g.copy()
         taken.add(id(g))
-        x._grad = np.asarray(g)
+        x.stored_grad = np.asarray(g)
 
 
 def grad(

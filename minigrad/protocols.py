@@ -16,7 +16,7 @@ _SAME_NAME = """
     add subtract multiply divide negative power matmul exp log log1p sqrt abs sin cos tanh sign
     maximum minimum clip where less less_equal equal not_equal invert sum mean var std max min
     cumsum stack split reshape transpose swapaxes expand_dims squeeze broadcast_to flip
-    take_along_axis
+    take_along_axis dot outer
 """
 
 RECORDED: dict[Any, Callable[..., Value]] = {
@@ -59,10 +59,16 @@ def call(function: Any, args: tuple[Value, ...], options: dict[str, Any]) -> Val
 
     def unwrap(x: Value) -> Value:
         if isinstance(x, Tensor):
-            return leave_graph(x, f"np.{function.__name__}({', '.join(['...', *options])})")
+            return leave_graph(x, f"{_spelling(function)}({', '.join(['...', *options])})")
         return type(x)(map(unwrap, x)) if type(x) in (list, tuple) else x
 
     return function(*unwrap(args), **{name: unwrap(x) for name, x in options.items()})
+
+
+def _spelling(function: Any) -> str:
+    """Such as "np.linalg.norm"."""
+    module = getattr(function, "__module__", None) or "numpy"
+    return f"{module.replace('numpy', 'np')}.{function.__name__}"
 
 
 @functools.cache

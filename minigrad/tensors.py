@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-import minigrad as mg  # the methods call ops, which are built on this module
+import minigrad as mg  # for the ops and the walk, which are built on this module
+from minigrad.methods import OpMethods
 from minigrad.modes import mode
 
 if TYPE_CHECKING:
@@ -49,35 +50,22 @@ class HookHandle:
             self.hooks.remove(self.hook)
 
 
-def _operator(name: str) -> Callable[[Tensor, Value], Value]:
-    return lambda self, other: getattr(mg.ops, name)(self, other)
-
-
-def _reflected(name: str) -> Callable[[Tensor, Value], Value]:
-    return lambda self, other: getattr(mg.ops, name)(other, self)
-
-
-def _ungraded(name: str) -> Callable[..., Tensor]:
-    """An array's method whose results, positions or booleans, have no gradient to lose."""
-    return lambda self, *args, **options: as_tensor(getattr(self.numpy(), name)(*args, **options))
-
-
-class Tensor:
+class Tensor(OpMethods):
     """An array in a graph. Make one with `mg.tensor`.
 
     A tensor is output number `index` of its `node`, or a leaf if it has no node.
     """
 
-    __slots__ = ("__weakref__", "_grad", "index", "leaf_notes", "node", "tracked", "value")
+    __slots__ = ("__weakref__", "index", "leaf_notes", "node", "stored_grad", "tracked", "value")
 
     def __init__(
         self, value: Array, requires_grad: bool = False, node: Node | None = None, index: int = 0
     ) -> None:
         self.value = value
         self.tracked = requires_grad  # `requires_grad`, without the checks on setting it
+        self.stored_grad: Array | None = None  # `grad`, likewise
         self.node = node
         self.index = index
-        self._grad: Array | None = None
         self.leaf_notes: Notes | None = None
 
     # What it holds
@@ -159,13 +147,13 @@ class Tensor:
     @property
     def grad(self) -> Array | None:
         """What `backward` has added up here, in this tensor's shape and dtype. None clears it."""
-        return self._grad
+        return self.stored_grad
 
     @grad.setter
     def grad(self, gradient: Value) -> None:
-        if gradient is not None and gradient is not self._grad:
+        if gradient is not None and gradient is not self.stored_grad:
             gradient = self._fitted(gradient, "a gradient")
-        self._grad = gradient
+        self.stored_grad = gradient
 
     @property
     def key(self) -> Hashable:
@@ -221,90 +209,7 @@ class Tensor:
             )
         return self.notes
 
-    # Ops as methods
-
-    @property
-    def T(self) -> Value:
-        return mg.transpose(self)
-
-    def transpose(self, *axes: Any) -> Value:
-        return mg.transpose(self, axes[0] if len(axes) == 1 else axes or None)
-
-    def swapaxes(self, first: int, second: int) -> Value:
-        return mg.swapaxes(self, first, second)
-
-    def reshape(self, *shape: Any) -> Value:
-        return mg.reshape(self, shape[0] if len(shape) == 1 else shape)
-
-    def squeeze(self, axis: Axes = None) -> Value:
-        return mg.squeeze(self, axis)
-
-    def astype(self, dtype: DTypeLike) -> Value:
-        return mg.astype(self, dtype)
-
-    def sum(self, axis: Axes = None, keepdims: bool = False) -> Value:
-        return mg.sum(self, axis, keepdims)
-
-    def mean(self, axis: Axes = None, keepdims: bool = False) -> Value:
-        return mg.mean(self, axis, keepdims)
-
-    def var(self, axis: Axes = None, keepdims: bool = False, ddof: float = 0) -> Value:
-        return mg.var(self, axis, keepdims, ddof)
-
-    def max(self, axis: Axes = None, keepdims: bool = False) -> Value:
-        return mg.max(self, axis, keepdims)
-
-    def min(self, axis: Axes = None, keepdims: bool = False) -> Value:
-        return mg.min(self, axis, keepdims)
-
-    def std(self, axis: Axes = None, keepdims: bool = False, ddof: float = 0) -> Value:
-        return mg.ops.std(self, axis, keepdims, ddof)
-
-    def cumsum(self, axis: int | None = None) -> Value:
-        return mg.cumsum(self, axis)
-
-    def clip(self, min: Value = None, max: Value = None) -> Value:
-        return mg.clip(self, min, max)
-
-    def ravel(self) -> Value:
-        return mg.reshape(self, -1)
-
-    flatten = ravel
-    argmax, argmin = _ungraded("argmax"), _ungraded("argmin")
-    any, all = _ungraded("any"), _ungraded("all")
-
-    # Operators
-
-    __add__, __radd__ = _operator("add"), _reflected("add")
-    __sub__, __rsub__ = _operator("subtract"), _reflected("subtract")
-    __mul__, __rmul__ = _operator("multiply"), _reflected("multiply")
-    __truediv__, __rtruediv__ = _operator("divide"), _reflected("divide")
-    __pow__, __rpow__ = _operator("power"), _reflected("power")
-    __matmul__, __rmatmul__ = _operator("matmul"), _reflected("matmul")
-    __and__, __rand__ = _operator("both"), _reflected("both")
-    __or__, __ror__ = _operator("either"), _reflected("either")
-    __lt__, __le__ = _operator("less"), _operator("less_equal")
-    __gt__, __ge__ = _reflected("less"), _reflected("less_equal")
-    __getitem__ = _operator("getitem")
-    __hash__ = object.__hash__
-
-    def __eq__(self, other: Value) -> Value:
-        return NotImplemented if other is None else mg.ops.equal(self, other)
-
-    def __ne__(self, other: Value) -> Value:
-        return NotImplemented if other is None else mg.ops.not_equal(self, other)
-
-    def __neg__(self) -> Value:
-        return mg.negative(self)
-
-    def __pos__(self) -> Tensor:
-        return self
-
-    def __abs__(self) -> Value:
-        return mg.abs(self)
-
-    def __invert__(self) -> Value:
-        return mg.ops.invert(self)
+    # It never changes
 
     def _in_place(self, other: Value) -> Value:
         """`total += x` rebinds the name. `w -= step` would too, and leave the model's w alone."""
@@ -345,8 +250,11 @@ class Tensor:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle is a new leaf with the same values, name and `.grad`, and no hooks."""
         if self.tracked and self.node is not None:
-            raise TypeError(f"{self.describe()} is part of a graph; .detach() it to copy or pickle")
-        kept = {"_grad": self._grad, "leaf_notes": Notes(self.name)}
+            raise TypeError(
+                f"{self.describe()} is part of a graph, and cannot be copied or pickled; "
+                "use .numpy() for its values, as in a plot, or .detach()"
+            )
+        kept = {"stored_grad": self.stored_grad, "leaf_notes": Notes(self.name)}
         return Tensor, (self.value, self.tracked), (None, kept)
 
     def __format__(self, spec: str) -> str:

@@ -1,4 +1,4 @@
-"""The matrix product."""
+"""The matrix product, and NumPy's other names for it."""
 
 import math
 
@@ -7,8 +7,8 @@ from numpy import ndarray
 
 import minigrad as mg  # for the compiler, which is built on this module
 from minigrad.graph import Op
-from minigrad.ops.shapes import swapaxes
-from minigrad.tensors import Value
+from minigrad.ops.shapes import reshape, swapaxes
+from minigrad.tensors import Value, shape_of
 
 _LARGE = 1 << 19  # multiply-adds; BLAS would start its threads at about this size
 
@@ -45,7 +45,7 @@ def _right_rule(g: Value, y: Value, a: Value, b: Value) -> Value:
     if a.ndim == 1:
         return a[:, None] * g[..., None, :]
     if b.ndim == 2:
-        return matmul(a.T, g) if a.ndim == 2 else matmul(_rows(a).T, _rows(g))
+        return matmul(_rows(a).T, _rows(g))
     return matmul(swapaxes(a, -1, -2), g)
 
 
@@ -56,3 +56,17 @@ matmul: Op = Op(
     _right_rule,
     hint="a @ b needs (..., n, k) and (..., k, m), or a vector of k; is a .T missing?",
 )
+
+
+def dot(a: Value, b: Value) -> Value:
+    """`np.dot`: a @ b, or a * b if either is a number."""
+    if not shape_of(a) or not shape_of(b):
+        return mg.multiply(a, b)
+    if len(shape_of(b)) > 2:
+        raise TypeError(f"dot records for a vector or a matrix, not shape {shape_of(b)}; use a @ b")
+    return matmul(a, b)
+
+
+def outer(a: Value, b: Value) -> Value:
+    """`np.outer`: each element of a times each element of b."""
+    return reshape(a, (-1, 1)) * reshape(b, (1, -1))

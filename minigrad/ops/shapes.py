@@ -138,7 +138,7 @@ def concat(parts: Iterable[Value], axis: int | None = 0) -> Value:
     >>> mg.concat([mg.tensor([1, 2]), mg.tensor([3])])
     tensor([1, 2, 3])
     """
-    parts = _some(parts, "concat")
+    parts = _some(parts, axis, "concat")
     if axis is None:
         return concat([reshape(part, -1) for part in parts])
     return joining(*parts, axis=normalize_axis_index(axis, len(shape_of(parts[0]))))
@@ -146,11 +146,13 @@ def concat(parts: Iterable[Value], axis: int | None = 0) -> Value:
 
 def stack(parts: Iterable[Value], axis: int = 0) -> Value:
     """Join along a new axis."""
-    parts = _some(parts, "stack")
+    parts = _some(parts, axis, "stack")
     return stacking(*parts, axis=normalize_axis_index(axis, len(shape_of(parts[0])) + 1))
 
 
-def _some(parts: Iterable[Value], name: str) -> list[Value]:
+def _some(parts: Iterable[Value], axis: Value, name: str) -> list[Value]:
+    if getattr(axis, "ndim", 0):
+        raise TypeError(f"{name} takes a list and an axis, not two tensors; write {name}([a, b])")
     if not (parts := list(parts)):
         raise ValueError(f"{name} needs at least one tensor, and the list is empty")
     return parts

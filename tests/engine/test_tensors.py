@@ -56,7 +56,7 @@ MISUSE = {
     r"0-d.*\.item": lambda x: list(x.sum()),
     "'mean', 'sum' or 'none', not 'avg'": lambda x: mg.mse_loss(x, x, "avg"),
     "register_hook needs.*requires_grad": lambda x: x.detach().register_hook(print),
-    r"part of a graph; \.detach": lambda x: copy.deepcopy(x * 2),
+    r"part of a graph.*numpy.*plot.*detach": lambda x: copy.deepcopy(x * 2),
     "read-only": lambda x: x.numpy().fill(0),
 }
 
@@ -328,3 +328,27 @@ def test_importing_loads_nothing_heavy():
     heavy = "{'llvmlite', 'matplotlib', 'graphviz', 'hypothesis', 'safetensors', 'tqdm'}"
     check = f"import sys, minigrad; assert not {heavy} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)
+
+
+@pytest.mark.parametrize(
+    "name", ["tanh", "sigmoid", "relu", "exp", "log", "sqrt", "abs", "softmax", "log_softmax"]
+)
+def test_an_activation_is_a_method_too(name):
+    x = mg.tensor([0.5, 2.0], requires_grad=True)
+    y = getattr(x, name)()
+    assert y.requires_grad and y.tolist() == getattr(mg, name)(x).tolist()
+
+
+@pytest.mark.parametrize("function", [np.dot, np.outer])
+@pytest.mark.parametrize("shapes", [((), (3,)), ((3,), (3,)), ((2, 3), (3,)), ((2, 2, 3), (3, 4))])
+def test_numpys_products_record(function, shapes):
+    a, b = (np.random.default_rng(0).normal(size=shape) for shape in shapes)
+    np.testing.assert_allclose(function(a, mg.tensor(b)).numpy(), function(a, b))
+    assert mg.gradcheck(function, [a, b])
+
+
+def test_errors_spell_the_call_that_was_made():
+    with pytest.raises(TypeError, match=r"np\.linalg\.norm"):
+        np.linalg.norm(leaf())
+    with pytest.raises(TypeError, match=r"concat\(\[a, b\]\)"):
+        mg.concat(leaf(), leaf())
