@@ -29,6 +29,12 @@ def save(
             "save(path, arrays) takes a dict from names to arrays, such as model.state_dict(), "
             f"not this {type(arrays).__name__}"
         )
+    for key, value in arrays.items():
+        if isinstance(value, Mapping):
+            raise TypeError(
+                f"a file holds one flat dict, and {key!r} is a dict inside it; save it to a file "
+                f"of its own, or put '{key}.' before its keys and load it with prefix='{key}.'"
+            )
     if "__metadata__" in arrays:
         raise ValueError("safetensors keeps the name '__metadata__' for itself; choose another")
     # The copies are in C order. safetensors would scramble a strided array without a word.
@@ -65,6 +71,12 @@ def read(path: FilePath) -> tuple[dict[str, Array], dict[str, str]]:
             "upgrade minigrad"
         )
     return arrays, metadata
+
+
+def check_writable(path: FilePath) -> None:
+    """Find a mistaken path before a long run, and not after it."""
+    if Path(path).is_dir() or not os.access(Path(path).parent, os.W_OK):
+        raise ValueError(f"cannot write {path}; name a file in a folder that you can write to")
 
 
 def write_atomically(path: FilePath, contents: bytes) -> None:

@@ -19,10 +19,8 @@ def matched(
     if missing or extra:
         faults = {"missing": missing, "unexpected": extra}
         listed = "; ".join(f"{fault} {_few(keys)}" for fault, keys in faults.items() if keys)
-        raise ValueError(
-            f"the arrays do not fit this {owner}: {listed}. "
-            "Build it with the options that they were saved from"
-        )
+        advice = _advice(given, expected, prefix)
+        raise ValueError(f"the arrays do not fit this {owner}: {listed}. {advice}")
     copies = {key: as_array(arrays[key]) for key in expected}
     for key, array in copies.items():
         if array.shape != expected[key].shape:
@@ -31,6 +29,16 @@ def matched(
                 f"{expected[key].shape}; build it with the sizes that it was saved from"
             )
     return copies
+
+
+def _advice(given: Collection[str], expected: Collection[str], prefix: str) -> str:
+    first = next(iter(expected), "")
+    for other in (key.removesuffix(first) for key in given if key.endswith(first)):
+        if expected and other != prefix and all(other + key in given for key in expected):
+            return f"Pass prefix={other!r}"
+    if any("weight_ih_l0" in key for key in given) and any("cells." in key for key in expected):
+        return "These are PyTorch's keys, which load_torch_state takes"
+    return "Build it with the options that they were saved from"
 
 
 def under(prefix: str, arrays: Mapping[str, Value]) -> dict[str, Value]:

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 import minigrad as mg
+from minigrad.loops.nesting import flatten, unflatten
 from minigrad.models.module import Module, check_sizes, uniform
 from minigrad.seeding import generator
 from minigrad.tensors import Tensor, Value, as_tensor
@@ -23,6 +24,15 @@ class Cell(Module):
 
     `Recurrent` then makes a whole layer of it, and compiles it.
     """
+
+    saves_floats = True  # a time step or a leak is as much a part of the equations as a weight
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, Module):  # a figure then tells gate.weight from candidate.weight
+            for path, leaf in value.named_tensors():
+                if path in ("weight", "bias") and leaf.name == path:
+                    leaf.named(f"{name}.{path}")
+        super().__setattr__(name, value)
 
     def initial_state(self, batch: int) -> Any:
         """The state before the first step: a tensor, or a tuple of them, with `batch` rows."""
@@ -41,7 +51,11 @@ class Cell(Module):
             if x.ndim != 2:
                 raise ValueError(f"x must be (batch, input_size), not {x.shape}; try x[None]")
             state = self.initial_state(len(x))
-        return self.step(state, x)[0]
+        elif type(state) is list and all(hasattr(part, "shape") for part in state):
+            state = tuple(state)  # such as [h, C]
+        parts, nesting = flatten(state)
+        parts = [p.astype(x.dtype) if p.dtype.kind == x.dtype.kind == "f" else p for p in parts]
+        return self.step(unflatten(parts, nesting), x)[0]
 
 
 class RNNCell(Cell):
@@ -162,7 +176,7 @@ class GRUCell(Cell):
 
 
 def _bias(wanted: bool, size: int, dtype: DTypeLike) -> Value:
-    return uniform(size, size, dtype) if wanted else 0.0
+    return uniform(size, size, dtype) if wanted else 0
 
 
 def _zeros(batch: int, weight: Tensor) -> Tensor:

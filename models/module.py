@@ -28,6 +28,7 @@ class Module:
     """
 
     training = True
+    saves_floats = False  # whether float attributes are in the `state_dict`, as a cell's are
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         return self.forward(*args, **options)
@@ -71,13 +72,16 @@ class Module:
         return self.train(False)
 
     def state_dict(self) -> dict[str, Array]:
-        """A copy of each tensor and NumPy array, by path. `mg.save` writes it to a file."""
-        return {path: as_array(part) for path, part in parts_of(self) if _is_saved(part)}
+        """A copy of each tensor, NumPy array and cell's float, by path. `mg.save` writes it."""
+        arrays = {path: as_array(part) for path, part in parts_of(self) if _is_saved(part)}
+        return arrays | {path: np.array(getattr(*place)) for path, place in _floats(self).items()}
 
     def load_state_dict(self, arrays: Mapping[str, Value], prefix: str = "") -> None:
         """Take the values whose keys start with `prefix`. If any does not fit, nothing changes."""
         saved = {path: part for path, part in parts_of(self) if _is_saved(part)}
-        arrays = matched(arrays, saved, type(self).__name__, prefix)
+        floats = {path: place for path, place in _floats(self).items() if prefix + path in arrays}
+        expected = saved | dict.fromkeys(floats, np.zeros(()))
+        arrays = matched(arrays, expected, type(self).__name__, prefix)
         first_paths: dict[int, str] = {}
         for path, part in saved.items():
             first = first_paths.setdefault(id(part), path)
@@ -95,6 +99,23 @@ class Module:
                 replacements[identity] = arrays[path].astype(saved[path].dtype)
         if replacements:
             _replace(self, replacements)
+        for path, (cell, name) in floats.items():
+            setattr(cell, name, type(getattr(cell, name))(arrays[path]))
+
+    def torch_state(self) -> dict[str, Array]:
+        """The `state_dict` of the same model in PyTorch, whose recurrent layers have other keys."""
+        layers, own = _converting(self), self.state_dict()
+        arrays = {key: array for key, array in own.items() if not key.startswith(tuple(layers))}
+        for path, layer in layers.items():
+            arrays |= {path + key: array for key, array in layer.torch_state().items()}
+        return arrays
+
+    def load_torch_state(self, arrays: Mapping[str, Value], prefix: str = "") -> None:
+        """Take the `state_dict()` of a PyTorch model whose attributes have the same names."""
+        arrays = matched(arrays, self.torch_state(), type(self).__name__, prefix)
+        self.load_state_dict({key: arrays.get(key, a) for key, a in self.state_dict().items()})
+        for path, layer in _converting(self).items():
+            layer.load_torch_state(arrays, path)
 
     def __repr__(self) -> str:
         count = sum(parameter.size for parameter in self.parameters())
@@ -107,6 +128,26 @@ def _is_leaf(thing: Any) -> bool:
 
 def _is_saved(thing: Any) -> bool:
     return _is_leaf(thing) or (isinstance(thing, np.ndarray) and thing.dtype.kind in "biuf")
+
+
+def _floats(module: Module) -> dict[str, tuple[Module, str]]:
+    """The owner and the name of each float that is saved, by path."""
+    return {
+        f"{path}.{name}" if path else name: (part, name)
+        for path, part in parts_of(module)
+        if isinstance(part, Module) and part.saves_floats
+        for name, value in vars(part).items()
+        if isinstance(value, float | np.floating)
+    }
+
+
+def _converting(module: Module) -> dict[str, Module]:
+    """The layers inside that have a `torch_state` of their own, by the prefix of their keys."""
+    return {
+        f"{path}.": part
+        for path, part in parts_of(module)
+        if path and isinstance(part, Module) and type(part).torch_state is not Module.torch_state
+    }
 
 
 def parts_of(thing: Any, path: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:

@@ -17,11 +17,6 @@ from minigrad.tensors import Array, Tensor, Value
 Rule = Callable[..., rules.New]
 
 
-def apply(rule: Rule, arrays: list[Array], numbers: list[float]) -> list[Array]:
-    """A parameter's new value and moments, as new arrays."""
-    return [np.asarray(new) for new in by_rows(rule, arrays, numbers)]
-
-
 class Optimizer:
     """Updates the parameters from their `.grad`. Settings such as `lr` are plain attributes."""
 
@@ -52,7 +47,8 @@ class Optimizer:
                 arrays = [p.value, p.grad, *self.moments[i]]
                 self.counts[i] += 1
                 rule, numbers = self.rule(self.counts[i])
-                p.value, *self.moments[i] = apply(rule, arrays, [*map(float, numbers)])
+                new = by_rows(rule, arrays, [*map(float, numbers)])
+                p.value, *self.moments[i] = map(np.asarray, new)
 
     def zero_grad(self) -> None:
         """Forget the gradients, to which `backward` would otherwise add."""

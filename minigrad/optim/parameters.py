@@ -7,6 +7,8 @@ from minigrad.tensors import Tensor
 
 def distinct(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
     """Each parameter once, so that a tied weight is not updated twice."""
+    if not isinstance(parameters, Iterable):
+        raise TypeError(f"expected tensors, not a {type(parameters).__name__}; pass .parameters()")
     given = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     if not given:
         raise ValueError(
@@ -15,7 +17,8 @@ def distinct(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
         )
     for p in given:
         if not isinstance(p, Tensor):
-            raise TypeError(f"parameters are tensors, not {type(p).__name__}")
+            groups = "; make an optimizer for each group" if isinstance(p, dict) else ""
+            raise TypeError(f"parameters are tensors, not {type(p).__name__}{groups}")
         if p.node is not None:
             raise ValueError(
                 f"{p.describe()} is the result of {p.node.op.name}, not a parameter; do the "

@@ -79,10 +79,13 @@ class LanguageModel(ReadyModel):
         if not self.facts:
             self._adopt(tokens=Vocabulary(text).tokens, characters=isinstance(text, str))
         ids, window, size = self._encode(text), self.settings["window"], len(self.vocabulary)
-        if strangers := np.count_nonzero(ids == self.vocabulary.unknown):
+        known = ids != self.vocabulary.unknown
+        cut = len(ids) - min(math.ceil(plan.validation * len(ids)), MOST_HELD_OUT, len(ids) - 2)
+        if not known[:cut].any():
+            raise ValueError("no token to train on is in this model's vocabulary; make a new model")
+        if strangers := np.count_nonzero(~known):
             message = f"{strangers} tokens are outside the first fit's vocabulary, and not learnt"
             warnings.warn(message, stacklevel=5)
-        cut = len(ids) - min(math.ceil(plan.validation * len(ids)), MOST_HELD_OUT, len(ids) - 2)
         # The rows of a batch start evenly apart, and each reads round and round the text.
         starts = np.arange(plan.batch_size) * cut // plan.batch_size
 
@@ -92,13 +95,13 @@ class LanguageModel(ReadyModel):
             luck = generator().random(plan.batch_size)[rows]
             batch[0, luck < 0.02] = self.vocabulary.unknown
             logits, state = self(batch[:-1], self._restarted(carried, luck < 0.1))
-            known = int(np.count_nonzero(batch[1:] != self.vocabulary.unknown))
+            terms = int(np.count_nonzero(batch[1:] != self.vocabulary.unknown))
             carried = tuple(part.value for part in flatten(state)[0])
-            return Outcome(self._surprise(logits, batch[1:]), known, carried)
+            return Outcome(self._surprise(logits, batch[1:]), terms, carried)
 
         # Six passes, but no more than about a minute's work, which grows with the vocabulary.
         steps = max(200, min(6 * cut // (plan.batch_size * window), 3000, 3_000_000 // size))
-        validate = (lambda: self._mean_loss(ids[cut - 1 :])) if cut < len(ids) else None
+        validate = (lambda: self._mean_loss(ids[cut - 1 :])) if known[cut:].any() else None
         return Task(loss, validate, math.log(size + 1), steps, zlib.crc32(ids.tobytes()))
 
     def _restarted(self, carried: Carried, rows: Array) -> Any:
@@ -169,9 +172,8 @@ class LanguageModel(ReadyModel):
 
     def _read(self, ids: Array, state: Any = None) -> tuple[Array, Any]:
         """The logits for the token after `ids`, and the state."""
-        y, state = self.recurrent(
-            self.embedding(ids if len(ids) else [self.vocabulary.unknown]), state
-        )
+        x = self.embedding(ids if len(ids) else [self.vocabulary.unknown])
+        y, state = self.recurrent(x, state)
         return self.head(y[-1]).numpy().astype(np.float64), state
 
     def _encode(self, text: Text) -> Array:

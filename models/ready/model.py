@@ -94,6 +94,8 @@ class ReadyModel(Module):
         progress: bool = True,
         **options: Any,
     ) -> Self:
+        if path is not None and parallel.rank() == 0:
+            files.check_writable(path)
         if not resume:
             seed = parallel.broadcast(int(generator().integers(2**62)))
             plan, so_far = Plan(**options), Progress(seed)
@@ -156,6 +158,8 @@ class ReadyModel(Module):
                 model.run = Run(model, Plan(**about["plan"]), Progress(**about["progress"]))
                 model.run.load_state_dict(arrays)
         except (KeyError, TypeError) as error:
+            if cell is not None and isinstance(error, TypeError):
+                raise ValueError(f"{path} needs the cell that it was made with: {error}") from error
             raise ValueError(f"{path} is damaged: its description fails with {error!r}") from error
         except ValueError as error:
             raise ValueError(f"{path} cannot be loaded: {error}") from error

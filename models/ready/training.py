@@ -116,9 +116,7 @@ class Run:
                 whole = self._moment()
                 if due:
                     save()
-                best = (
-                    "" if progress.best_loss is None else f", validation {progress.best_loss:.3f}"
-                )
+                best = f", validation {progress.best_loss:.3f}" if self.best else ""
                 bar.set_postfix_str(f"loss {loss:.3f}{best}", refresh=False)
                 bar.update()
             if task.validate and not self.best:

@@ -154,3 +154,24 @@ def test_clipping():
     norm = torch.nn.utils.clip_grad_norm_([theirs], 2).item()
     assert mg.optim.clip_grad_norm([ours], 2) == pytest.approx(norm)
     assert_allclose(ours.grad, theirs.grad.numpy(), rtol=1e-6)  # PyTorch adds 1e-6 to the norm
+
+
+def test_a_whole_model_moves_in_one_call():
+    def tagger(nn):
+        model = nn.Module()
+        model.embedding, model.rnn, model.fc = nn.Embedding(9, 3), nn.GRU(3, 4, 2), nn.Linear(4, 2)
+        return model
+
+    def run(model):
+        return model.fc(model.rnn(model.embedding(tokens))[0]).tolist()
+
+    ours, theirs, back = tagger(models), tagger(torch.nn), tagger(torch.nn)
+    with pytest.raises(ValueError, match="load_torch_state"):
+        ours.load_state_dict(theirs.state_dict())
+    ours.load_torch_state(theirs.state_dict())
+    back.load_state_dict({key: torch.from_numpy(a) for key, a in ours.torch_state().items()})
+    tokens = torch.tensor([[1, 8], [3, 0]])
+    expected, returned = run(theirs), run(back)
+    tokens = tokens.numpy()
+    assert_allclose(run(ours), expected, atol=1e-6)
+    assert_allclose(returned, expected, atol=1e-6)

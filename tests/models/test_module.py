@@ -2,7 +2,16 @@ import numpy as np
 import pytest
 
 import minigrad as mg
-from minigrad.models import Cell, Dropout, Embedding, LanguageModel, Linear, Module, Recurrent
+from minigrad.models import (
+    Cell,
+    Dropout,
+    Embedding,
+    LanguageModel,
+    Linear,
+    LSTMCell,
+    Module,
+    Recurrent,
+)
 
 
 class Net(Module):
@@ -92,3 +101,53 @@ def test_fixed_arrays_survive_a_ready_models_file(tmp_path):
     model = LanguageModel(Reservoir, 6, window=4)
     model.fit("abc" * 20, steps=2, progress=False, path=tmp_path / "model")
     assert LanguageModel.load(tmp_path / "model", Reservoir).loss("abca") == model.loss("abca")
+
+
+class Oscillator(Cell):
+    def __init__(self, input_size, hidden_size, dt=0.5):
+        self.size, self.dt, self.damping = hidden_size, dt, dt
+        self.drive = Linear(input_size, hidden_size)
+
+    def initial_state(self, batch):
+        return np.zeros((batch, self.size))
+
+    def step(self, h, x):
+        h = h + self.dt * (self.drive(x) - self.damping * h)
+        return h, h
+
+
+def test_a_cells_floats_survive_a_file(tmp_path):
+    model = LanguageModel(Oscillator, 4, window=4).fit("abc" * 20, steps=2, progress=False)
+    model.recurrent.cells[0].dt = 0.1
+    model.save(tmp_path / "model")
+    loaded = LanguageModel.load(tmp_path / "model", Oscillator)
+    cell = loaded.recurrent.cells[0]
+    assert loaded.loss("abca") == model.loss("abca")
+    assert (cell.dt, cell.damping) == (0.1, 0.5) and type(cell.dt) is float
+
+
+def test_a_cells_weights_load_without_its_floats():
+    cell = Oscillator(2, 3, dt=0.25)
+    cell.load_state_dict(dict(Oscillator(2, 3).named_parameters()))
+    assert cell.dt == 0.25
+
+
+def test_a_cell_names_its_layers_weights_and_casts_its_state():
+    cell = Oscillator(2, 3)
+    assert [weight.name for weight in cell.parameters()] == ["drive.weight", "drive.bias"]
+    assert cell(np.ones((1, 2))).dtype == np.float32
+    lstm, x = LSTMCell(2, 3), np.ones((1, 2))
+    assert lstm(x, list(lstm(x)))[1].tolist() == lstm(x, lstm(x))[1].tolist()
+
+
+def test_a_load_suggests_the_prefix_that_fits():
+    for prefix in "", "head":
+        with pytest.raises(ValueError, match=r"prefix='head\.'"):
+            Linear(3, 5).load_state_dict(Net().state_dict(), prefix)
+
+
+def test_a_module_is_not_its_parameters_nor_a_nest_a_state_dict(tmp_path):
+    with pytest.raises(TypeError, match=r"not a Net; pass \.parameters"):
+        mg.optim.Adam(Net())
+    with pytest.raises(TypeError, match="'model' is a dict inside"):
+        mg.save(tmp_path / "file", {"model": Net().state_dict()})

@@ -170,3 +170,25 @@ def test_a_classifier_reads_strings_in_any_company():
 def test_bad_data_is_named(model, data, message):
     with pytest.raises(ValueError, match=message):
         model().fit(*data)
+
+
+def test_a_second_fit_on_unknown_tokens():
+    model = LanguageModel(hidden_size=4, window=4).fit("abc" * 20, steps=1, progress=False)
+    with pytest.warns(UserWarning, match="20 tokens"):
+        model.fit("cba" * 20 + "x" * 20, steps=2, progress=False)
+    assert model.validation_loss is None and model.run.progress.step == 2
+    with pytest.raises(ValueError, match="make a new model"):
+        model.fit("xyz" * 20)
+
+
+def test_a_bad_path_is_found_before_training(tmp_path):
+    model = LanguageModel()
+    with pytest.raises(ValueError, match="cannot write"):
+        model.fit("abc" * 20, path=tmp_path / "nowhere" / "model")
+    assert model.run is None
+
+
+def test_loading_with_the_wrong_cell_does_not_blame_the_file(poet, tmp_path):
+    poet.save(tmp_path / "model")
+    with pytest.raises(ValueError, match="needs the cell that it was made with"):
+        LanguageModel.load(tmp_path / "model", cell=lambda size: None)
