@@ -5,6 +5,9 @@ from __future__ import annotations
 import argparse
 import runpy
 import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +17,7 @@ import minigrad as mg
 from minigrad.tensors import Value
 
 MOST_STEPS, MOST_LAYERS = 100_000, 8
+NOT_THE_USERS = {"minigrad", "numpy", *sys.stdlib_module_names}
 
 
 def add_to(commands: Any) -> None:
@@ -47,7 +51,8 @@ def run(arguments: argparse.Namespace) -> None:
     if what.lower() in CELLS:
         name, output = what.lower(), _run_cell(CELLS[what.lower()], arguments)
     elif file.endswith(".py"):
-        output = _run_own_cell(Path(file), name, arguments)
+        with _running(Path(file)):
+            output = _run_cell(_own_cell(Path(file), name), arguments)
     elif Path(what).is_file() and not what.endswith(".py"):
         name, output = Path(what).stem, _run_model(what, arguments)
     else:
@@ -56,9 +61,8 @@ def run(arguments: argparse.Namespace) -> None:
         output = output[-1]
 
     path = arguments.output or f"{name}.svg"
-    viz.draw(output, arguments.gradients, arguments.detail, most_steps=arguments.most_steps).save(
-        path
-    )
+    most = arguments.most_steps
+    viz.draw(output, arguments.gradients, arguments.detail, most_steps=most).save(path)
     print(f"wrote {path}")
 
 
@@ -84,16 +88,32 @@ def _run_cell(cell: Any, arguments: argparse.Namespace) -> Value:
     return (0.5 * (error**2).sum((1, 2))).named("L").sum()
 
 
-def _run_own_cell(file: Path, name: str, arguments: argparse.Namespace) -> Value:
+@contextmanager
+def _running(file: Path) -> Iterator[None]:
+    """Around a user's code. An error shows their lines of the traceback, and none of ours."""
     sys.path.insert(0, str(file.parent))  # as for a script, its neighbours can be imported
     try:
-        defined = runpy.run_path(str(file))
+        yield
+    except Exception as error:
+        lines = traceback.StackSummary.extract(
+            (frame, line)
+            for frame, line in traceback.walk_tb(error.__traceback__)
+            if frame.f_globals.get("__name__", "").partition(".")[0] not in NOT_THE_USERS
+        ).format()
+        if not lines and isinstance(error, ValueError | OSError):
+            raise
+        story = "".join(lines + traceback.format_exception_only(error)).rstrip()
+        raise ValueError(f"running {file} failed\n{story}") from error
     finally:
         sys.path.remove(str(file.parent))
+
+
+def _own_cell(file: Path, name: str) -> Any:
+    defined = runpy.run_path(str(file))
     cells = [key for key, x in defined.items() if isinstance(x, type) and hasattr(x, "step")]
     if name not in cells:
         raise ValueError(f"{file} has no cell named {name!r}; its classes with a step are {cells}")
-    return _run_cell(defined[name], arguments)
+    return defined[name]
 
 
 def _run_model(path: str, arguments: argparse.Namespace) -> Value:

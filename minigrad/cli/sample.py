@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import unicodedata
 from typing import Any
 
 import minigrad as mg
@@ -29,5 +30,5 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError(f"{arguments.model} learnt a list of tokens; call its generate in Python")
     if arguments.seed is not None:
         mg.manual_seed(arguments.seed)
-    prompt = arguments.prompt
+    prompt = unicodedata.normalize("NFC", arguments.prompt)  # as `train` reads its text
     print(prompt + model.generate(prompt, arguments.length, arguments.temperature, arguments.top_k))

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import os
 import webbrowser
 from pathlib import Path
 from typing import Any
+
+from minigrad.files import check_writable
 
 
 def add_to(commands: Any) -> None:
@@ -28,8 +29,7 @@ def run(arguments: argparse.Namespace) -> None:
     path: Path = arguments.output
     if arguments.seed < 0:
         raise ValueError(f"--seed must be 0 or more, not {arguments.seed}")
-    if path.is_dir() or not os.access(path.parent, os.W_OK):  # better now than after the training
-        raise ValueError(f"cannot write {path}; give -o a file in a folder that you can write to")
+    check_writable(path)
     path.write_text(tour.page(arguments.seed, progress=True), "utf-8")
     print(f"Wrote {path}. Open it in a browser.")
     if arguments.open:

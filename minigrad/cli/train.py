@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import argparse
 import itertools
-import os
 import sys
+import unicodedata
 from pathlib import Path
 from typing import Any
 
 import minigrad as mg
+from minigrad.files import check_writable
 
 # Each is (keyword, flag, type, help). The defaults are LanguageModel's.
 MODEL_OPTIONS = [
@@ -74,7 +75,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise
     if first:
         print(f"saved {path}")
-        print(f"validation loss {model.validation_loss:.3f}")
+        if model.validation_loss is not None:  # a run from Python may have held nothing out
+            print(f"validation loss {model.validation_loss:.3f}")
     return 0
 
 
@@ -92,7 +94,7 @@ def _read(file: Path | None, encoding: str) -> str:
         raise ValueError(f"{file} is not {encoding} text ({error}); {advice}") from error
     if "\0" in text:
         raise ValueError(f"{file} holds NUL bytes, so it is not {encoding} text; {advice}")
-    return text
+    return unicodedata.normalize("NFC", text)  # é is one character, however it was typed
 
 
 def _destination(arguments: argparse.Namespace) -> Path:
@@ -106,8 +108,7 @@ def _destination(arguments: argparse.Namespace) -> Path:
                 break
             newest, path = path, Path(f"{stem}-{number}.safetensors")
         path = newest if arguments.resume else path
-    if path.is_dir() or not os.access(path.parent, os.W_OK):
-        raise ValueError(f"cannot write {path}; give -o a file name in a folder that you can write")
+    check_writable(path)
     if path.exists() and arguments.file and path.samefile(arguments.file):
         raise ValueError(f"{path} is the text itself; give -o another name")
     if path.exists() and not (arguments.resume or arguments.force):

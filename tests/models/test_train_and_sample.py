@@ -1,4 +1,5 @@
 import re
+import unicodedata
 from pathlib import Path
 
 import pytest
@@ -67,6 +68,14 @@ def test_a_windows_file_trains_as_a_clean_one(run, encoding, flag):
     run(f"train text.txt -o clean {SMALL}")
     run(f"train windows.txt -o windows {SMALL} {flag}")
     assert_equal(mg.load("windows"), mg.load("clean"))
+
+
+def test_accents_typed_as_two_characters_train_as_one(run):
+    Path("apart.txt").write_text(unicodedata.normalize("NFD", TEXT), "utf-8")
+    run(f"train text.txt -o clean {SMALL}")
+    run(f"train apart.txt -o apart {SMALL}")
+    assert_equal(mg.load("apart"), mg.load("clean"))
+    assert run("sample apart --prompt e\N{COMBINING ACUTE ACCENT}")[1].startswith("é")
 
 
 @pytest.mark.parametrize(
