@@ -1,6 +1,9 @@
 """Export to ONNX. No cell has code of its own here: its recorded step is translated.
 
-networks       the layers and the ready models, around an ONNX Loop for each cell
+networks       chooses between the next two
+ready          the ready models, around their layer
+layer          a layer, with a loop for each cell
+loop           scan, as an ONNX Loop
 step           records a cell's step, and finds what in it depends on the batch size
 translations   the ONNX form of each op
 graph          collects nodes and weights; nothing else uses the `onnx` package
