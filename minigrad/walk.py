@@ -23,12 +23,11 @@ def walk(
     targets: Sequence[Tensor] | None = None,
     *,
     create_graph: bool = False,
-    as_recorded: bool = False,
 ) -> dict[Tensor, Value]:
     """Send each seed's gradient back, and return those that reach `targets`. Changes nothing.
 
     With no targets, they are the leaves and the tensors that called `retain_grad`. Rules get
-    arrays, or tensors if `create_graph`. With `as_recorded`, parameters may have been updated.
+    arrays, or tensors if `create_graph`.
     """
     leads_on = None if targets is None else _leading_to(targets, (x for x, _ in seeds))
     kept = {x.key for x in targets} if targets else ()
@@ -68,7 +67,7 @@ def walk(
         for i in node.wanted:
             x = node.inputs[i]
             if x.tracked and (leads_on is None or leads_on(x)):
-                if x.value is not node.values[i] and not as_recorded:
+                if x.value is not node.values[i]:
                     raise _updated(x)
                 wanted.append(i)
         if not wanted:
