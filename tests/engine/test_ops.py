@@ -99,7 +99,8 @@ def matmul(draw):
 def reshape(draw):
     x = draw(arrays())
     shape = draw(st.permutations([*x.shape, 1]))
-    return with_options("reshape", x, np.reshape, shape=(-1, *shape[1:]) if x.size else shape)
+    shape = (-1, *shape[1:]) if x.size else shape
+    return with_options("reshape", x, lambda x, shape: x.reshape(shape), shape=shape)
 
 
 @st.composite

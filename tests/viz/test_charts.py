@@ -13,7 +13,9 @@ import minigrad as mg
 from minigrad import viz
 from minigrad.models import LSTM, RNN
 
-pytestmark = pytest.mark.filterwarnings("error", "ignore:Glyph.*missing from font")
+pytestmark = pytest.mark.filterwarnings(
+    "error", "ignore:Glyph.*missing from font", "ignore:'.*' .*deprecated.* use '"
+)  # the last is pyparsing's, about older matplotlibs
 
 X = np.random.default_rng(0).normal(size=(6, 2, 3))
 AWKWARD = ["$x$", r"$\nope{$", "_first", "<h> & <c>", "遗忘门", "gate\\"]
