@@ -185,7 +185,10 @@ def _timelines(source: Source) -> Sequence[Timeline]:
             'give several as a dict, such as {"RNN": loss_1, "LSTM": loss_2}'
         )
     if not lines:
-        raise ValueError("there is no scan behind this tensor; run a recurrent layer or mg.scan")
+        raise ValueError(
+            "there is no scan behind this tensor; run a recurrent layer or mg.scan. "
+            "For a loop by hand, use viz.draw(loss, gradients=True)"
+        )
     return lines
 
 

@@ -167,6 +167,12 @@ def test_an_op_across_time_is_drawn_once_and_one_within_a_step_at_each(mix):
         assert [node.attr["ops"] for node in drawn.of_kind("op")].count(mix.__name__) == count
 
 
+@pytest.mark.parametrize("head", [lambda y: y @ W + mg.sin(y), lambda y: BIAS * mg.sin(y)])
+def test_a_gate_hides_no_op_but_its_products_and_sums(head):
+    y, _ = GRU(3, 3, dtype=np.float64)(np.ones((3, 1, 3)))
+    assert any("sin" in text for text in texts(viz.draw(mg.sigmoid(head(y)))))
+
+
 @pytest.mark.parametrize("how", [contextlib.nullcontext, mg.eager])
 @pytest.mark.parametrize("options", [{}, {"lengths": [12, 5]}, {"reverse": True}])
 def test_values_and_gradients_are_those_of_the_timeline(how, options):
@@ -188,6 +194,24 @@ def test_a_gradient_too_small_to_square_is_shown():
     final, _ = mg.scan(lambda s, x: ((w * s + x).named("S"), None), 0.0, np.ones(900))
     norm = gradient_norm(viz.draw(final, gradients=True), "S at step 1")
     assert norm / 0.5**899 == pytest.approx(1, rel=5e-3)
+
+
+@pytest.mark.parametrize("make", [lambda x: GRU(3, 3)(x)[0], mg.tanh])
+def test_drawing_gradients_runs_no_hook(make):
+    x, calls = weight(9, 2, 3), []
+    y = make(x)
+    x.register_hook(calls.append), y.register_hook(calls.append)
+    assert "backward" in viz.draw(y.sum(), gradients=True).source
+    assert not calls
+
+
+def test_a_gradient_reaches_the_first_layer_and_the_input_of_a_long_run():
+    x = weight(12, 2, 3, name="x")
+    loss = (LSTM(3, 3, 2, bidirectional=True, dtype=np.float64)(x)[0] ** 2).sum()
+    figure, gradient = viz.draw(loss, gradients=True), mg.grad(loss, x).numpy()
+    for time in (0, 10, 11):
+        norm = gradient_norm(figure, f"x at step {time + 1}")
+        assert norm == pytest.approx(np.linalg.norm(gradient[time]), rel=5e-3)
 
 
 def test_a_figure_keeps_the_recorded_weights_after_an_update():

@@ -1,5 +1,6 @@
 """What users draw: layers, heads, odd cells, other graphs, odd names, files and the command."""
 
+import subprocess
 import sys
 
 import numpy as np
@@ -88,6 +89,13 @@ def by_hand_from_a_learnt_state():
     return h
 
 
+def by_hand_with_scalars():
+    w, h, xs = weight(name="w"), mg.tensor(0.0), mg.tensor(X[:, 0, 0])
+    for t in range(3):
+        h = mg.tanh(w * h + xs[t])
+    return h
+
+
 def language_model():
     y, _ = GRU(3, 4, batch_first=True)(Embedding(5, 3)(TOKENS.T))
     return mg.cross_entropy(Linear(4, 5)(y).reshape(-1, 5), TOKENS.ravel())
@@ -96,6 +104,22 @@ def language_model():
 def encoder_and_decoder():
     y, _ = RNN(3, 4)(X, RNN(3, 4)(X)[1])
     return mg.cross_entropy(Linear(4, 3)(y[-1]), [0, 1])
+
+
+def after_a_loop_with_no_weights():
+    total, _ = mg.scan(lambda s, x: (s + x, None), ZEROS, np.ones((5, 2, 3)))
+    return RNN(3, 3, dtype=float)(X, total[None])
+
+
+def two_states_apart():
+    W = weight(3, 3)
+
+    def step(state, x):
+        keep = mg.sigmoid(x @ W)
+        C, n = keep * state[0] + x, keep * state[1] + 1
+        return (C, n), C / n
+
+    return mg.scan(step, (ZEROS, ZEROS), X)
 
 
 def lookup_and_two_inputs():
@@ -126,12 +150,16 @@ MODELS = {
     "fused": (fused_with_norm, "part 2 of 4", "norm", "of norm"),
     "running loss": (by_hand_with_a_running_loss, "forget", "total"),
     "arrays": (by_hand_on_arrays, "tanh", "linear"),
+    "scalars": (by_hand_with_scalars, "tanh", "w"),
+    "recurrent dropout": (lambda: LSTM(3, 4, recurrent_dropout=0.5)(X), "× mask"),
     "language model": (language_model, "lookup", "cross-entropy", "mean", "L"),
     "encoder": (encoder_and_decoder, "A"),
     "top state": (lambda: Linear(4, 2)(GRU(3, 4, 2)(X)[1][-1]), "result"),
     "two by hand": (by_hand_both_ways, "■ concatenation"),
     "learnt state": (by_hand_from_a_learnt_state, "σ"),
     "lookup": (lookup_and_two_inputs, "lookup", "E"),
+    "after another": (after_a_loop_with_no_weights, "tanh"),
+    "states apart": (two_states_apart, "σ"),
     "no inputs": (no_inputs, "tanh"),
 }
 
@@ -160,6 +188,11 @@ def test_the_lstm_has_the_textbook_order_whatever_order_it_is_written_in():
     gates = drawn.of_kind("gate")
     gates.sort(key=lambda node: float(node.attr["pos"].split(",")[0]))
     assert [node.attr["tooltip"][0] for node in gates] == [*"figo"]
+
+
+def test_states_share_a_box_unless_they_are_layers():
+    assert viz.draw(two_states_apart()).source.count("subgraph") == 3
+    assert viz.draw(GRU(3, 4, 2)(X)).source.count("subgraph") == 6
 
 
 def test_the_svg_tells_the_steps_and_the_backward_flow_apart():
@@ -229,6 +262,16 @@ def test_with_no_graphviz_dot_is_saved_and_the_error_says_what_to_install(tmp_pa
     with pytest.raises(ImportError, match="apt install graphviz"):
         figure.save(tmp_path / "rnn.svg")
     assert [path.name for path in tmp_path.iterdir()] == ["rnn.dot"]
+
+
+def test_drawing_prints_nothing_and_needs_no_matplotlib():
+    program = (
+        "import sys, minigrad as mg; from minigrad import viz\n"
+        "viz.draw(mg.tensor(1.0)).svg(); print('matplotlib' in sys.modules, file=sys.stderr)"
+    )
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True).stderr.split() == [
+        b"False"
+    ]
 
 
 def test_mistakes_are_named():

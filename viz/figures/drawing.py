@@ -49,7 +49,8 @@ def draw(
             panels = read_panels(outputs, loops, most_steps)
             flow = None
             if gradients:
-                replays = {x.node: x.replay() for x in loops if isinstance(x, CompiledLoop)}
+                scans = [x for x in loops if isinstance(x, CompiledLoop) and x.shown]
+                replays = {scan.node: scan.replay() for scan in scans}
                 flow = Flow(outputs, [s for panel in panels for s in panel.samples()], replays)
             return Figure(tiled([Scene(panel, detail, flow) for panel in panels], flow))
     except Untileable as reason:

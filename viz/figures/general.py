@@ -9,11 +9,11 @@ import graphviz
 import numpy as np
 
 from minigrad.graph import Node
-from minigrad.tensors import Tensor, Value
+from minigrad.tensors import Tensor
 from minigrad.viz.figures.flow import Flow
 from minigrad.viz.figures.painting import labels, looks
 from minigrad.viz.figures.painting.labels import BACKWARD, FAINT, FONT, WIRE, Line, hint
-from minigrad.viz.figures.parts import Part, Sample
+from minigrad.viz.figures.parts import Part, Sample, operands
 
 # A layout cannot be interrupted, so it must be quick. Of a larger graph, only a few ops are drawn.
 MOST_OPS, MOST_SPAN = 250, 1200
@@ -27,9 +27,8 @@ def general(outputs: Sequence[Tensor], nodes: list[Node], gradients: bool, note:
     drawn = dict.fromkeys(nodes if whole else _nearest(outputs))
     samples = {y.key: Sample(y, y.value) for y in outputs[: None if whole else FEW_OPS]}
     for node in drawn:
-        for x, value in zip(node.inputs[: None if whole else FEW_INPUTS], node.values):
-            if isinstance(x, Tensor):
-                samples[x.key] = Sample(x, value)
+        for i, x in _wired(node)[: None if whole else FEW_INPUTS]:
+            samples[x.key] = Sample(x, node.values[i])
     flow = Flow(outputs, [*samples.values()], {}) if gradients else None
 
     notes = [note] if note else []
@@ -49,7 +48,7 @@ def general(outputs: Sequence[Tensor], nodes: list[Node], gradients: bool, note:
 
     edges: dict[Hashable, tuple[str, str, dict[str, str]]] = {}
     for node in drawn:
-        wired = [(i, x) for i, x in enumerate(node.inputs) if isinstance(x, Tensor)]
+        wired = _wired(node)
         for i, x in wired:
             tail = names.get(x.node or x, "folded")
             style = {} if tail == "folded" else _line(samples.get(x.key, Sample(x)), flow)
@@ -70,12 +69,17 @@ def general(outputs: Sequence[Tensor], nodes: list[Node], gradients: bool, note:
     return str(dot.source)
 
 
+def _wired(node: Node) -> list[tuple[int, Tensor]]:
+    inputs = enumerate(operands(node.op.name, node.inputs))
+    return [(i, x) for i, x in inputs if isinstance(x, Tensor)]
+
+
 def _is_quick(nodes: list[Node]) -> bool:
     """The layout's work grows with the number of ranks that the edges span in all."""
     if len(nodes) > MOST_OPS:
         return False
     ranks: dict[Hashable, int] = collections.defaultdict(int)
-    edges = [(x.node or x, n) for n in reversed(nodes) for x in n.inputs if isinstance(x, Tensor)]
+    edges = [(x.node or x, n) for n in reversed(nodes) for _, x in _wired(n)]
     for source, node in edges:
         ranks[source] = max(ranks[source], ranks[node] + 1)
     return len(edges) <= 2 * MOST_OPS and sum(ranks[a] - ranks[b] for a, b in edges) <= MOST_SPAN
@@ -87,7 +91,7 @@ def _nearest(outputs: Sequence[Tensor]) -> list[Node]:
     while queue and len(drawn) < FEW_OPS:
         if (node := queue.popleft()) is not None and node not in drawn:
             drawn.append(node)
-            queue += (x.node for x in node.inputs[:FEW_INPUTS] if isinstance(x, Tensor))
+            queue += (x.node for _, x in _wired(node)[:FEW_INPUTS])
     return drawn
 
 
@@ -120,12 +124,15 @@ def _action(node: Node) -> str:
     numbers = not all(isinstance(x, Tensor) for x in node.inputs)
     if not numbers and not {"exponent", "key"} & {*node.settings}:
         return labels.symbol(node.op.name)
-    operands: dict[Part, Value] = {Part("constant"): x for x in node.inputs}
     texts = {
-        p: "<i>a</i>" if isinstance(x, Tensor) else labels.number(x) for p, x in operands.items()
+        Part("constant"): labels.symbol(x.name or "(·)")
+        if isinstance(x, Tensor)
+        else labels.number(x)
+        for x in node.inputs
     }
-    part = Part("op", inputs=[*operands], op=node.op.name, settings=node.settings)
-    return labels.formula(part, texts.get)
+    return labels.formula(
+        Part("op", inputs=[*texts], op=node.op.name, settings=node.settings), texts.get
+    )
 
 
 def _line(sample: Sample, flow: Flow | None) -> dict[str, str]:

@@ -54,14 +54,8 @@ function show(wanted) {
   next.textContent = frame === last ? "Start ↺" : "Next →";
 }
 
-function move(by) {
-  show((frame + by) % captions.length);
-  const view = stepper.querySelector(".scroll"); // on a phone, follow the step that is at work
-  const along = Math.min(frame, last - frame, steps - 1) / (steps - 1);
-  view.scrollTo({ left: along * (view.scrollWidth - view.clientWidth), behavior: "smooth" });
-}
-back.onclick = () => move(-1);
-next.onclick = () => move(1);
+back.onclick = () => show(frame - 1);
+next.onclick = () => show((frame + 1) % captions.length);
 stepper.querySelector("figcaption").hidden = false;
 show(last);
 

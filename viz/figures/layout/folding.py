@@ -145,14 +145,23 @@ class _Folder:
         inside, others, terms = [], [], [part]
         while terms:
             x = terms.pop()
-            if self._private(x) and (x in self.linear or (x.kind, x.op) == ("op", "add")):
+            if self._private(x) and self._is_weighed(x):
                 inside.append(x)
-                terms += [] if x in self.linear else x.inputs
+            elif self._private(x) and (x.kind, x.op) == ("op", "add"):
+                inside.append(x)
+                terms += x.inputs
             elif not x.fixed:
                 others.append(x)
-        weighed = [x for gate in inside if gate in self.linear for x in _reached(gate)]
-        clear = len(others) < 2 and not any(x in weighed for x in others)
+        weighed = [x for term in filter(self._is_weighed, inside) for x in _reached(term)]
+        clear = len(others) < 2 and not any(x in weighed or _unwrapped(x).absorbed for x in others)
         return inside if weighed and clear else []
+
+    def _is_weighed(self, part: Part) -> bool:
+        """Whether it is a product with a matrix, or with a diagonal one, as a peephole is."""
+        if (part.kind, part.op) != ("op", "multiply"):
+            return part in self.linear
+        bare = not any(_unwrapped(x).absorbed for x in part.inputs)
+        return bare and any(x.is_weight for x in part.inputs)
 
     def _normalisation(self, part: Part) -> list[Part]:
         """The inside of (x − mean) / deviation, or of such a norm times or plus a constant."""

@@ -26,26 +26,31 @@ def name_everything(panel: Panel) -> None:
     carried = {state.after.inputs[0]: state.before.name for state in panel.states}
     recurrent = {*in_order(carried)}
     scalars = [end for end in panel.results if not end.shape]
+    targets = set()
 
     for part in parts:
         if part.kind not in ("input", "constant"):
             continue
         users = {user.op for user in parts if part in user.inputs}
         if part.is_weight:
-            give(part, "W" if len(part.shape) > 1 else "b")
+            give(part, "W" if len(part.shape) > 1 else "w" if users == {"multiply"} else "b")
         elif part.fixed and not part.shape:
             pass  # a number speaks for itself
         elif users <= {"subtract", "cross_entropy"} and (part not in recurrent or not part.fixed):
             give(part, "y")
+            targets.add(part)
         elif users <= {"multiply", "where"} and _is_mask(part):
             give(part, "mask")
         else:
             give(part, *"c" if part.fixed else "xuvw")
     for output in panel.outputs.values():
         inside = folding.contents(output.inputs[0])
-        is_loss = scalars and any(x.op == "cross_entropy" or not x.shape for x in inside)
+        is_loss = scalars and any(not x.shape or targets.intersection(x.inputs) for x in inside)
         output.name = output.name or carried.get(output.inputs[0]) or ("L" if is_loss else None)
         give(output, *"oz")
+    for (_, step), port in panel.ports.items():
+        if step is None and (name := port.inputs[0].name):
+            port.name = f"{name}_t" if len(name) == 1 else name
     for end in panel.results:
         end.name = end.name or ("L" if scalars == [end] else "result")
 

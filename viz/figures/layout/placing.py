@@ -1,8 +1,8 @@
 """Gives each drawn part of one step a column and a row, as a textbook would.
 
-States that feed each other share a band, and bands stack upwards. In a band, a state that passes
-through element-wise ops alone runs along the top, and the others along the bottom. Gates stand in
-a row, and each op stands above its inputs.
+States of one loop share a band, unless one feeds another and gets nothing back: then they are
+layers, and stack upwards. In a band, a state that passes through element-wise ops alone runs along
+the top, and the others along the bottom. Gates stand in a row, and each op stands above its inputs.
 """
 
 from __future__ import annotations
@@ -94,12 +94,14 @@ def _bands(states: list[State]) -> list[Band]:
         if middle in needs[state]:
             needs[state] |= needs[middle]
 
+    lower = {state: {s for s in needs[state] if state not in needs[s]} for state in states}
+    level = {state: (state.before.loop, state.total, lower[state]) for state in states}
     bands: list[Band] = []
     taken = {part for state in states for part in (state.before, state.after)}
-    for state in sorted(states, key=lambda state: len(needs[state])):
+    for state in sorted(states, key=lambda state: len(lower[state])):
         if any(state in band.states for band in bands):
             continue
-        group = [other for other in states if needs[other] == needs[state]]
+        group = [other for other in states if level[other] == level[state]]
         parts = [part for part in behind(s.after for s in group) if part not in taken]
         taken.update(parts)
         below = [band.layer for band in bands if band.states[0] in needs[state]]
@@ -156,6 +158,12 @@ def _is_elementwise(part: Part) -> bool:
     return part.kind == "op" and part.op in ELEMENTWISE
 
 
+def _is_in_lane(part: Part) -> bool:
+    """Joins stand in the lane under the gates. So does an op on a state alone, such as a mask."""
+    on_state = _is_elementwise(part) and [x.kind for x in part.wires] == ["state"]
+    return on_state or part.kind in ("join", "bundle")
+
+
 def _elementwise_way(state: State, parts: list[Part]) -> list[Part] | None:
     ways: dict[Part, list[Part]] = {state.before: []}
     for part in filter(_is_elementwise, parts):
@@ -174,8 +182,9 @@ def _rows(band: Band) -> dict[Part, int]:
             depths[part] = max(depths[x] for x in part.wires) + 1
             top = max(top, depths[part] + 1)
             continue
-        lowest = 0 if part.kind in ("join", "bundle") else 1
-        rows[part] = max([lowest, *(rows[x] + 1 for x in part.wires if x in rows)])
+        rises = not _is_in_lane(part)
+        above = (rows[x] + (rises or not _is_in_lane(x)) for x in part.wires if x in rows)
+        rows[part] = max([int(rises), *above])
         top = max(top, rows[part] + 1 + max([0, *(depths.get(x, 0) for x in part.wires)]))
     rows |= {part: top - depth for part, depth in depths.items()}
     for i, way in enumerate(band.rails.values()):
@@ -192,11 +201,15 @@ def _rows(band: Band) -> dict[Part, int]:
 def _columns(band: Band, rows: dict[Part, int]) -> dict[Part, Cell]:
     """Depth first from the top rail. An op stands over its last input, if nothing else does."""
     on_rail = {part for way in band.rails.values() for part in way}
+    from_state = {p for p in band.parts if any(x.kind == "state" for x in behind([p]))}
 
     def sources(part: Part) -> list[Part]:
         inside = [x for x in part.wires if x in band.parts]
         hanging = {x for x in inside if rows[x] > rows.get(part, 0)}
-        return sorted(inside, key=lambda x: (x not in on_rail, x in hanging, x.op != "sigmoid"))
+        late = {x for x in inside if part.op == "add" and x not in from_state}  # W_s S, then W_x X
+        return sorted(
+            inside, key=lambda x: (x not in on_rail, x in hanging, x.op != "sigmoid", x in late)
+        )
 
     cells: dict[Part, Cell] = {}
     claimed: set[Part] = set()

@@ -144,7 +144,7 @@ def _plain(part: Part) -> Look:
             return formula(x.inputs[0], call, nested=True)
         return tag(x) if x.fixed and x.op not in INFIX else calls.get(x)
 
-    return Look([Line(formula(part, call))], PLAIN, marks if len(rest) > 1 else {})
+    return Look([Line(formula(part, call))], PLAIN, marks if len(wires) > 1 else {})
 
 
 def _bundled(part: Part) -> list[Part]:

@@ -27,6 +27,7 @@ class CompiledLoop:
         self.program: Program = node.settings["step"]
         self.course: Course = node.settings["course"]
         self.steps, self.lengths = self.course.steps, self.course.lengths
+        self.shown: list[int] = []  # none, if no panel reads this loop
         self._slots: dict[int, dict[int, Value]] = {}  # by time, and then by slot
         self._replayed: list[Node] = []
 

@@ -63,7 +63,7 @@ def _handwritten(nodes: Sequence[Node], origins: Origins) -> RepeatedLoop | None
     clocks = _clocks(nodes, origins)
 
     refusal = None
-    for count in _likely_counts(clocks)[:3]:
+    for count in _likely_counts(clocks, nodes)[:3]:
         times = {
             node: i * count // len(users)
             for users in clocks.values()
@@ -96,12 +96,17 @@ def _clocks(nodes: list[Node], origins: Origins) -> Clocks:
     return {key: clocks[key] for key in clocks if spans[key] >= half or isinstance(key[2], Node)}
 
 
-def _likely_counts(clocks: Clocks) -> list[int]:
+def _likely_counts(clocks: Clocks, nodes: list[Node]) -> list[int]:
     """How many steps there may be. The count that explains the most uses comes first."""
     lengths = {len(source.result) for _, _, source in clocks if isinstance(source, Node)}
     sizes = [len(users) for users in clocks.values()]
-    # x * w * w uses w twice, but nobody thinks of that as a loop.
-    products = {len(users) for (op, _, _), users in clocks.items() if op is ops.matmul}
+    # x * w * w * w uses w three times, but is no loop without an activation for each.
+    bends = sum(node.op in (ops.tanh, ops.sigmoid, ops.relu) for node in nodes)
+    products = {
+        len(users)
+        for (op, _, _), users in clocks.items()
+        if op is ops.matmul or (op is ops.multiply and bends >= len(users))
+    }
     counts = {n for n in lengths | products if n > (1 if lengths else 2)}
     counts -= {n - 1 for n in counts if n in sizes}  # a step must not go missing
     return sorted(counts, key=lambda n: (-n * sum(size % n == 0 for size in sizes), n))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -156,7 +156,7 @@ class Reader:
     def _part(self, kind: str, x: Value, value: Value, time: Time | None) -> Part:
         shape = np.shape(value)
         if time is None:
-            return Part(kind, shape, name_of(x), lambda t: Sample(x, value))
+            return Part(kind, shape, name_of(x), _always(Sample(x, value)))
         return Part(
             kind,
             time.step_shape(shape, self.steps),
@@ -233,6 +233,7 @@ class Reader:
             raise Untileable("what follows its loop treats the steps one by one")
         for (part, step), port in panel.ports.items():
             port.inputs = [self._show(part, step)]
+            port.at = _always(part.at(self.steps - 1 if step is None else step))
 
     def _show(self, part: Part, step: int | None) -> Part:
         """The output that shows a part above its step, or above every step."""
@@ -250,7 +251,7 @@ class Reader:
         elif link or not self._is_final_state(x):
             if link or (found.time is None and found.step is None):
                 self.panel.results.append(end := passing("output", self._in_tail(found)))
-                end.shape, end.at = x.shape, lambda t: Sample(x, x.value)
+                end.shape, end.at = x.shape, _always(Sample(x, x.value))
             else:
                 end = self._show(found.part, found.step)
             end.name = link or x.name or end.name
@@ -264,6 +265,10 @@ class Reader:
             found == Found(state.after.inputs[0], step=0 if state.reverse else self.steps - 1)
             for state in self.panel.states
         )
+
+
+def _always(sample: Sample) -> Callable[[int], Sample]:
+    return lambda time: sample
 
 
 def _picked_from_stack(node: Node) -> Hashable:

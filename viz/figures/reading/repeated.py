@@ -202,8 +202,8 @@ class RepeatedLoop:
             return reader.constant(*uses[-1])
         for x in given:
             view = getattr(x, "node", None) in self.origins and x.node.op is not ops.indexing
-            if not isinstance(x, Tensor) or is_weight(x) or view:  # a constant that changes
-                raise Untileable(DIFFER)
+            if not isinstance(x, Tensor) or is_weight(x) or view:
+                raise Untileable("a Python number or a weight changes from step to step")
         for part, others in self._data:
             if all(x is None or y is None or _same(x, y) for (x, _), (y, _) in zip(uses, others)):
                 return part
