@@ -1,0 +1,77 @@
+"""Steps that sit on the edge of a pass's rule, where generated cells seldom go."""
+
+import numpy as np
+import pytest
+from generated import GeneratedCell, assert_loops_agree
+
+import minigrad as mg
+from minigrad.compiler import large
+from minigrad.compiler.memory import Product
+
+N = 4  # the batch and the width alike, so that shapes cannot tell rows from columns
+
+# Each makes a y from the state, the input and a square weight.
+OUTPUTS = {
+    "a mean over another axis than the last": lambda h, x, W: mg.stack([h, x], 1).mean(1),
+    "a mean over two axes": lambda h, x, W: mg.stack([h, x], 1).mean((1, 2)),
+    "a cumulative sum of two": lambda h, x, W: mg.cumsum(mg.stack([h, x], -1), -1),
+    "numbers as truths": lambda h, x, W: mg.relu(x).astype(bool) * h,
+    "either, when both hold": lambda h, x, W: ((x > 0) | (h > 0)) * h,
+    "a flipped part of a join": lambda h, x, W: mg.concat([mg.flip(mg.tanh(h), -1), x], -1),
+    "a transposed part of a join": lambda h, x, W: mg.concat([mg.tanh(h).T, x]),
+    "a join read backwards": lambda h, x, W: mg.concat([h * x, h + x], -1)[:, ::-1] * 2,
+    "a product of joined rows": lambda h, x, W: mg.concat([h, x]) @ W,
+    "a weight that is also a mask": lambda h, x, W: h * W + x @ W,
+    "products that the state does not need": lambda h, x, W: mg.tanh(x @ W) @ W,
+}
+
+
+@pytest.mark.parametrize("name", OUTPUTS)
+def test_a_step_equals_the_plain_loop(name):
+    def results():
+        rng = np.random.default_rng(0)
+        shapes = (N, N), (3, N, N), (N, N)
+        h, xs, W = leaves = [mg.tensor(rng.normal(size=s), requires_grad=True) for s in shapes]
+        output = OUTPUTS[name]
+        h, ys = mg.scan(lambda h, x: (mg.tanh(h + x), output(h, x, W)), h, xs)
+        (h.sum() + (ys * rng.normal(size=ys.shape)).sum()).backward()
+        return [h.numpy(), ys.numpy(), *(leaf.grad for leaf in leaves)]
+
+    assert_loops_agree(results)
+
+
+def test_a_transposed_weight_as_the_result_of_a_ragged_batch():
+    W, xs = mg.tensor(np.arange(4.0).reshape(2, 2)), np.ones((2, 2, 2))
+    _, ys = mg.scan(lambda h, x: (h + x, W.T), xs[0], xs, lengths=[2, 1])
+    assert ys.numpy().tolist() == [[[0, 2], [1, 3]], [[0, 2], [0, 0]]]
+
+
+def test_a_product_that_could_come_before_or_after_the_steps_is_done_once():
+    W, xs = mg.tensor(np.eye(N), requires_grad=True), np.ones((3, N, N))
+    _, ys = mg.scan(lambda h, x: (h + x, x @ W), xs[0], xs)
+    stages = ys.node.settings["run"].plan.kernel.forward.stages
+    assert sum(isinstance(work, Product) for stage in stages for work in stage) == 1
+
+
+def test_a_matrix_in_each_row_adds_to_its_weights_gradient_over_a_long_run():
+    assert_loops_agree(GeneratedCell((("memory", 0, 1),), batch=7, steps=60).results)
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_a_product_too_long_for_one_call(order, monkeypatch):
+    monkeypatch.setattr(large, "_LONGEST_CALL", 1)
+    rng = np.random.default_rng(0)
+    a, b = np.asarray(rng.normal(size=(700, 40)), order=order), rng.normal(size=(40, 30))
+    np.testing.assert_allclose((mg.tensor(a) @ b).numpy(), a @ b, atol=1e-12)
+
+
+@pytest.mark.parametrize("changed", [0, 1])
+def test_an_update_to_one_weight_alone_is_seen(changed):
+    """Packed weights are kept between calls, and a new array may lie where a freed one did."""
+    rng = np.random.default_rng(0)
+    W, U = weights = [mg.tensor(rng.normal(size=(200, 200)) / 20) for _ in range(2)]
+    h, xs = rng.normal(size=(1, 200)), rng.normal(size=(1, 1, 200))
+    for _ in range(20):
+        weights[changed].assign(rng.normal(size=(200, 200)) / 20)
+        got = mg.scan(lambda h, x: (h @ W + x @ U, None), h, xs)[0].numpy()
+        np.testing.assert_allclose(got, h @ W.numpy() + xs[0] @ U.numpy(), atol=1e-12)
