@@ -1,10 +1,10 @@
 """Turns a scan's recorded step into native code. docs/architecture.md follows a step through it.
 
-passes/      rewrite the step, from ops on tensors down to loops over memory
-native/      write those loops for LLVM
-plan, kernel put the passes in a row
-run          calls the result, with an `adapter`, a `schedule`, and memory from the `workspace`
-    large        lends the same machinery to large products, losses and updates outside a loop
+- `passes/` rewrite the step, from ops on tensors down to loops over memory.
+- `native/` writes those loops for LLVM.
+- `plan`, `kernel` and `directions` put the passes in a row.
+- `run` calls the result, with an `adapter`, a `schedule`, and memory from the `workspace`.
+- `large` lends the same machinery to large products, losses and updates outside a loop.
 """
 
 import functools

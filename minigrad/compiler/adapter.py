@@ -7,10 +7,9 @@ results. That is done with ordinary ops in a small graph, so the walk brings the
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from minigrad import ops
-from minigrad.compiler.passes.rewriting import NoNativeForm
+from minigrad.compiler.integers import check_exact
+from minigrad.compiler.passes.all_steps import on_all_steps
 from minigrad.compiler.plan import Plan
 from minigrad.compiler.run import Run
 from minigrad.loops.plain import Course, without_padding
@@ -31,10 +30,8 @@ class Adapted:
         with switched("grad", True):
             self.fitted = self._fit(self.leaves.copy())
         values = [x.value if isinstance(x, Tensor) else x for x in self.fitted]
-        limit = 2 ** (np.finfo(plan.dtype).nmant + 1)
-        for i in plan.integers:
-            if not -limit < int(values[i].min()) <= int(values[i].max()) < limit:
-                raise NoNativeForm(f"it uses integers too large for {plan.dtype}")
+        if plan.has_integers:
+            check_exact(plan.step, values, self.course, plan.dtype)
         outputs = zip(self.inner.forward(values), plan.outputs)
         return tuple(y.astype(spec.dtype, copy=False) for y, spec in outputs)
 
@@ -42,20 +39,19 @@ class Adapted:
         if not any(self.plan.wanted):
             return [None] * len(self.leaves)
         pairs = zip(self.fitted, self.inner.backward(gs))
-        found = walk(
-            [(x, g.astype(x.dtype, copy=False)) for x, g in pairs if g is not None and x.tracked]
-        )
+        seeds = [(x, g) for x, g in pairs if g is not None and x.tracked]
+        found = walk([(x, g.astype(x.dtype, copy=False)) for x, g in seeds])
         return [found.get(x) if want else None for x, want in zip(self.leaves, self.wanted)]
 
     def _fit(self, inputs: list[Value]) -> list[Value]:
         plan, course = self.plan, self.course
+        read = {slot for each in plan.before.instructions for slot in each.inputs}
         for i in range(course.states, course.states + course.sequences):
-            if inputs[i].dtype.kind != "f":  # padding may not be a valid index
-                inputs[i] = without_padding(inputs[i], course.lengths)
-        fitted = plan.before(*inputs)
+            if inputs[i].dtype.kind != "f" or plan.before.inputs[i] in read:
+                inputs[i] = without_padding(inputs[i], course.lengths)  # it may be no valid index
+        fitted = on_all_steps(plan.before, plan.slots_in_time, inputs)
         shapes, _ = plan.shapes(course.steps)
         for i in plan.widened:
-            fitted[i] = ops.broadcast_to(
-                fitted[i][:, None] if i in plan.in_time else fitted[i], shapes[i]
-            )
+            one_row = fitted[i][:, None] if i in plan.in_time else fitted[i]
+            fitted[i] = ops.broadcast_to(one_row, shapes[i])
         return fitted

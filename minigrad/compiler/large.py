@@ -32,8 +32,8 @@ _LONGEST_CALL = 1 << 35  # multiply-adds between chances for Ctrl-C
 def matmul(a: Array, b: Array) -> Array:
     """a @ b for two matrices."""
     (rows, depth), columns = a.shape, b.shape[1]
-    native = rows >= 8 and depth == len(b) and a.dtype == b.dtype and a.dtype.char in "fd"
-    if not (native and target.available()):
+    fits = rows >= 8 and b.size and depth == len(b)
+    if not (fits and a.dtype == b.dtype and a.dtype.char in "fd" and target.available()):
         return a @ b
     if a.flags.fnc and columns > rows:  # as in a weight's gradient: only the smaller one is packed
         return matmul(b.T, a.T).T

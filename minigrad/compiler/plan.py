@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from minigrad import ops
+from minigrad.compiler.integers import ARITHMETIC
 from minigrad.compiler.kernel import Kernel
 from minigrad.compiler.native import target
 from minigrad.compiler.passes.expand import WRITTEN_IN_OPS
@@ -15,13 +16,18 @@ from minigrad.compiler.passes.hoist import hoist
 from minigrad.compiler.passes.lower import FOLDS
 from minigrad.compiler.passes.rewriting import ELEMENTWISE, VIEWS, NoNativeForm, slots_read
 from minigrad.compiler.passes.rows import Role, one_row
-from minigrad.loops.program import Program, Spec
+from minigrad.loops.program import Program
 from minigrad.tensors import Shape
 
 _MOVES = {*VIEWS, ops.joining, ops.stacking, ops.where, ops.identity, ops.detach}
 _TESTS = {ops.less, ops.less_equal, ops.equal, ops.not_equal, ops.both, ops.either, ops.invert}
-_ON_BOOLEANS = {*_MOVES, *_TESTS, ops.cast, ops.multiply}
-_KNOWN = {*_MOVES, *ELEMENTWISE, *FOLDS, *WRITTEN_IN_OPS, ops.matmul, ops.accumulating}
+# By NumPy's letter for the result's dtype.
+_ALLOWED = {
+    "f": {*_MOVES, *ELEMENTWISE, *FOLDS, *WRITTEN_IN_OPS, ops.matmul, ops.accumulating},
+    "b": {*_MOVES, *_TESTS, ops.cast, ops.multiply},
+    "i": {*_MOVES, *ARITHMETIC, ops.cast},
+    "u": _MOVES,
+}
 
 # Code is cached by the one-row step, which is the same for every batch size.
 kernel_for = functools.lru_cache(maxsize=128)(Kernel)
@@ -36,8 +42,9 @@ class Plan:
     ) -> None:
         if not target.available():
             raise NoNativeForm("llvmlite is not installed")
-        self.before, step, self.sequences = hoist(program, states)
-        self.states, self.dtype = states, _check(step)
+        self.before, step, self.slots_in_time = hoist(program, states)
+        self.step, self.dtype = step, _check(step)
+        self.states, self.sequences = states, len(step.arguments) - states
         row = one_row(step, states, ragged, self.dtype)
         if ragged and row.batch is None:
             raise NoNativeForm("it mixes rows that have different lengths")
@@ -49,17 +56,16 @@ class Plan:
         self.kernel = kernel_for(row.step, row.roles, self.wanted, vectors)
         self.batch, self.in_time = row.batch or 1, range(states, states + self.sequences)
 
-        self._shapes = [
-            spec.shape
-            if row.batch is None or role is Role.SHARED
-            else (row.batch, *spec.shape[own:])
-            for spec, role, own in zip(self.inputs, row.roles, row.batched)
-        ]
+        self._shapes = [spec.shape for spec in self.inputs]
+        for i, role in enumerate(row.roles):
+            if row.batch is not None and role is not Role.SHARED:  # it may have one row, or none
+                each_row = self._shapes[i][1:] if row.batched[i] else self._shapes[i]
+                self._shapes[i] = (row.batch, *each_row)
         self.widened = [i for i, spec in enumerate(self.inputs) if spec.shape != self._shapes[i]]
-        self.integers = [i for i, spec in enumerate(self.inputs) if _kind(spec) in "iu"]
+        self.has_integers = any(step.specs[slot].kind in "iu" for slot in _slots(step))
         self.direct = (
             step.inputs == program.inputs
-            and not (self.widened or self.integers)
+            and not (self.widened or self.has_integers)
             and all(spec.dtype == self.dtype for spec in self.outputs)
             and any(self.wanted) == any(wanted)
         )
@@ -84,32 +90,32 @@ class Plan:
             if instruction.op.differentiable and not needs.isdisjoint(instruction.inputs):
                 needs.update(instruction.outputs)
         specs = zip(before.outputs, self.inputs)
-        return tuple(slot in needs and _kind(spec) == "f" for slot, spec in specs)
+        return tuple(slot in needs and spec.kind == "f" for slot, spec in specs)
 
 
-def _kind(spec: Spec) -> str:
-    """NumPy's letter for the dtype, or "-" for a Python number, which fits any."""
-    return getattr(spec.dtype, "kind", "-")
+def _slots(step: Program) -> set[int]:
+    return {*slots_read(step), *step.inputs}
 
 
 def _check(step: Program) -> np.dtype[Any]:
     """The dtype to compute in, if every op has a native form.
 
-    Booleans and integers are held as floats, which is exact while they are only moved and compared.
+    Booleans and integers are held as floats, and integers.py sees to it that this is exact.
     """
     for op, inputs, outputs, _ in step.instructions:
-        dtype = step.specs[outputs[0]].dtype
+        result = step.specs[outputs[0]]
         if op is ops.indexing and len(inputs) > 1:
-            raise NoNativeForm("indexing with an array has no native form, unless it is table[x]")
-        if op not in _KNOWN:
+            raise NoNativeForm("indexing with an array has no native form if it involves the state")
+        if op not in _ALLOWED["f"]:
             raise NoNativeForm(f"{op.name} has no native form")
-        if dtype.kind != "f" and op not in (_ON_BOOLEANS if dtype.kind == "b" else _MOVES):
-            raise NoNativeForm(f"{op.name} has no native form for {dtype}")
+        rounds = op is ops.cast and result.kind == "i" and step.specs[inputs[0]].kind == "f"
+        if rounds or op not in _ALLOWED[result.kind]:
+            raise NoNativeForm(f"{op.name} has no native form for {result.dtype}")
 
-    specs = [step.specs[slot] for slot in {*slots_read(step), *step.inputs}]
+    specs = [step.specs[slot] for slot in _slots(step)]
     if any(0 in spec.shape for spec in specs):
         raise NoNativeForm("it has an empty tensor")
-    floats = {s.dtype for s in specs if _kind(s) == "f"}
+    floats = {s.dtype for s in specs if s.kind == "f"}
     for dtype in floats - {np.dtype("f4"), np.dtype("f8")}:
         raise NoNativeForm(f"{dtype} has no native form")
     return np.dtype("f4" if floats == {np.dtype("f4")} else "f8")

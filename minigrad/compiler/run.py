@@ -120,9 +120,8 @@ class Segmented:
         for times in self.cuts:
             steps, lengths = times.stop - times.start, course.lengths
             lengths = None if lengths is None else (lengths - times.start).clip(0, steps)
-            segment = Segment(
-                plan, course._replace(steps=steps, lengths=lengths), not self.checkpoint
-            )
+            stretch = course._replace(steps=steps, lengths=lengths)
+            segment = Segment(plan, stretch, keep=not self.checkpoint)
             xs = [x[times] for x in rest[: plan.sequences]]
             outputs = segment.forward([*states, *xs, *rest[plan.sequences :]])
             states = outputs[:count]

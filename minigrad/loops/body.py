@@ -29,8 +29,7 @@ class Body:
             unflatten(arguments[count:], self.x_nesting),
         )
         if not isinstance(result, tuple) or len(result) != 2:
-            came = f"{len(result)} values" if isinstance(result, tuple) else type(result).__name__
-            raise TypeError(f"a step must return (state, y), not {came}; y may be None")
+            raise TypeError(f"a step must return (state, y), not {_kind(result)}; y may be None")
         states, nesting = flatten(result[0])
         ys, self.y_nesting = flatten(result[1])
         self._check_states(states, nesting)
@@ -41,17 +40,12 @@ class Body:
         if nesting != self.state_nesting and describe(nesting) != describe(self.state_nesting):
             raise TypeError(
                 f"the step was given the state {describe(self.state_nesting)} and returned "
-                f"{describe(nesting)}; return the same arrangement"
+                f"{describe(nesting)}; return the same arrangement. Several parts go in a tuple: "
+                "a list is stacked into one tensor"
             )
         for i, (old, new) in enumerate(zip(self.states, states)):
             if old.shape != new.shape or old.dtype != new.dtype:
-                part = "the state" if len(states) == 1 else f"state[{i}]"
-                name = old.name or new.name
-                raise ValueError(
-                    f"{part}{f' ({name})' if name else ''} enters the step as {old.dtype} of shape "
-                    f"{old.shape} and leaves as {new.dtype} of shape {new.shape}; start it with "
-                    "the shape and dtype that the step returns"
-                )
+                raise _changed("the state" if len(states) == 1 else f"state[{i}]", old, new)
 
     def _check_outputs(self, ys: list[Tensor]) -> None:
         shapes = [y.shape for y in ys]
@@ -64,3 +58,24 @@ class Body:
                 f"with lengths, each y needs the {len(lengths)} rows on axis 0, "
                 f"but the shapes are {shapes}"
             )
+
+
+def _kind(result: Any) -> str:
+    if isinstance(result, tuple):
+        return f"{len(result)} values"
+    return "one tensor" if isinstance(result, Tensor) else type(result).__name__
+
+
+def _changed(part: str, old: Tensor, new: Tensor) -> ValueError:
+    if name := old.name or new.name:
+        part += f" ({name})"
+    advice = "start it with the shape and dtype that the step returns"
+    if old.dtype == "float32" and new.dtype == "float64":
+        advice += (
+            ", or keep the step in float32: NumPy's float64, as from np.sqrt(n) or np.eye(n), "
+            "widens it, so use float(...) or .astype(np.float32)"
+        )
+    return ValueError(
+        f"{part} enters the step as {old.dtype} of shape {old.shape} and leaves as {new.dtype} "
+        f"of shape {new.shape}; {advice}"
+    )

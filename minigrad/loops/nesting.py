@@ -17,7 +17,7 @@ def flatten(nest: Value) -> tuple[list[Tensor], Nesting]:
     if nest is None:
         return [], None
     if not isinstance(nest, tuple):
-        return [as_tensor(nest)], LEAF
+        return [_leaf(nest)], LEAF
     if _ONLY_TENSORS.issuperset(map(type, nest)):
         return [*nest], (type(nest), (LEAF,) * len(nest))
     leaves, nestings = [], []
@@ -26,6 +26,18 @@ def flatten(nest: Value) -> tuple[list[Tensor], Nesting]:
         leaves += found
         nestings.append(nesting)
     return leaves, (type(nest), tuple(nestings))
+
+
+def _leaf(data: Value) -> Tensor:
+    try:
+        return as_tensor(data)
+    except TypeError as error:
+        if not isinstance(data, list | dict):
+            raise
+        raise TypeError(
+            f"expected a tensor or a tuple of them, not this {type(data).__name__}; hold several "
+            "parts in a tuple or a named tuple, or join the steps of a sequence with mg.stack"
+        ) from error
 
 
 def unflatten(leaves: Sequence[Value], nesting: Nesting) -> Value:

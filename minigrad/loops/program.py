@@ -21,6 +21,11 @@ class Spec(NamedTuple):
     shape: Shape
     dtype: Any
 
+    @property
+    def kind(self) -> str:
+        """NumPy's letter for the dtype, or "-" for a Python number, which fits any."""
+        return getattr(self.dtype, "kind", "-")
+
 
 class Instruction(NamedTuple):
     op: Op
@@ -64,9 +69,8 @@ class Program:
             results = rewriter(instruction, operands) if rewriter else None
             if results is None:
                 results = instruction.run(*operands)
-            values.update(
-                zip(instruction.outputs, results if type(results) is tuple else [results])
-            )
+            results = results if type(results) is tuple else (results,)
+            values.update(zip(instruction.outputs, results))
         for slot, name in self.names:
             if isinstance(values[slot], Tensor):
                 values[slot].named(name)

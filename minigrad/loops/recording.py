@@ -9,6 +9,7 @@ the first step of the plain loop.
 from __future__ import annotations
 
 import functools
+import gc
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -107,8 +108,10 @@ class Recording:
                 outer.peeked = True
         placeholders = weakref.ref(link)
         del link, results
-        escaped = self._real_arguments and placeholders()
-        if obstacle := "a tensor escapes from it" if escaped else side_effect():
+        obstacle = side_effect()
+        if self._real_arguments and _outlives(placeholders):
+            obstacle = "a tensor escapes from it"
+        if obstacle:
             real = self.abandon(obstacle)
             return [real[slot] for slot in self.outputs]
         return None
@@ -175,6 +178,12 @@ class Recording:
                 )
             self._real_arguments = None
         return self._real
+
+
+def _outlives(link: weakref.ref[Link]) -> bool:
+    if link() is not None:
+        gc.collect(1)  # it may only be in a dead cycle, such as a recursive inner function makes
+    return link() is not None
 
 
 class NotRecordable(Exception):

@@ -12,6 +12,7 @@ import numpy as np
 from minigrad import compiler, ops
 from minigrad.loops.body import Body, Step
 from minigrad.loops.compiled import compiled, unroll
+from minigrad.loops.effects import watching
 from minigrad.loops.nesting import flatten, unflatten
 from minigrad.loops.plain import Course, PlainLoop
 from minigrad.loops.program import Spec
@@ -77,28 +78,27 @@ def _no_steps(body: Body, states: list[Tensor], xs: list[Tensor]) -> Sequence[Te
 def _record_and_run(
     body: Body, states: list[Tensor], xs: list[Tensor], course: Course, checkpoint: bool
 ) -> Sequence[Tensor]:
-    around, grad = Surroundings(body.step), mode.grad
+    around = Surroundings(body.step)
     specs = [*map(shape_and_dtype, states)]
     for x in xs:
         specs.append((x.value.shape[1:], x.value.dtype))
-    key = around.key(), *specs, body.state_nesting, body.x_nesting, grad, course.lengths is None
+    even = course.lengths is None
+    key = around.key(), *specs, body.state_nesting, body.x_nesting, mode.grad, even
 
     if around.complete and (known := remembered.get(key)):
         program, constants, body.y_nesting = known.program, known.constants(around), known.y_nesting
     else:
         loop = PlainLoop(states, xs, course)
-        recording = Recording([*map(Spec._make, specs)], loop.enter)
-        with switched("named", mode.named):  # an abandoned recording enters the loop's first step
-            if (first := recording.call(body, around.watch())) is not None:
-                _warn(recording.obstacle)
-                loop.leave(first)
-                return loop.run(body)
+        recording = _record(body, [*map(Spec._make, specs)], around, loop)
+        if recording.obstacle is not None:
+            _warn(recording.obstacle)
+            return loop.run(body)
         remember(key, recording, around, body.y_nesting)
         program, constants = recording.program(), [*recording.constants.values()]
 
     inputs = states + xs + constants
     wanted = (False,) * len(inputs)
-    if grad:
+    if mode.grad:
         wanted = tuple([type(x) not in NUMBERS and x.tracked for x in inputs])
     try:
         run = compiler.prepare(program, course, wanted, checkpoint)
@@ -107,6 +107,15 @@ def _record_and_run(
         _warn(str(error))
         return unroll(program, course, inputs)
     return results
+
+
+def _record(body: Body, specs: list[Spec], around: Surroundings, loop: PlainLoop) -> Recording:
+    """If the recording meets an obstacle, it becomes the first step of the plain `loop`."""
+    recording = Recording(specs, loop.enter)
+    with switched("named", mode.named), watching(around) as side_effect:
+        if (first := recording.call(body, side_effect)) is not None:
+            loop.leave(first)
+    return recording
 
 
 def _warn(obstacle: object) -> None:

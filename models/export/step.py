@@ -18,6 +18,7 @@ from minigrad import ops
 from minigrad.compiler.passes.expand import WRITTEN_IN_OPS
 from minigrad.graph import Op
 from minigrad.loops.body import Body
+from minigrad.loops.effects import watching
 from minigrad.loops.nesting import LEAF
 from minigrad.loops.plain import Course
 from minigrad.loops.program import Program, Spec
@@ -105,7 +106,8 @@ class Step:
             arguments = [*start, Tensor(np.zeros((batch, *map(int, xs.shape[2:])), xs.dtype))]
             recording = _ForExport([Spec(x.shape, x.dtype) for x in arguments], lambda: arguments)
             body = Body(step, start, nesting, LEAF, Course(len(start), 1, 1))
-            recording.call(body, Surroundings(step).watch())
+            with watching(Surroundings(step)) as side_effect:
+                recording.call(body, side_effect)
         except ValueError as error:
             raise self._refusal(f"it fails on a batch of {batch}: {error}") from error
         if obstacle := recording.obstacle:

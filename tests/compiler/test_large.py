@@ -24,6 +24,12 @@ def test_matmul_in_any_layout(rows, depth, columns, a_order, b_order, dtype):
     np.testing.assert_allclose(product, exact, atol=8 * depth * np.finfo(dtype).eps)
 
 
+@pytest.mark.parametrize(("depth", "columns"), [(0, 5), (5, 0)])
+def test_matmul_of_nothing(depth, columns):
+    product = large.matmul(np.ones((8, depth)), np.ones((depth, columns)))
+    assert np.array_equal(product, np.zeros((8, columns)))
+
+
 def test_matmul_of_shapes_that_do_not_fit_is_an_error():
     with pytest.raises(ValueError, match=r"\(200, 100\), \(101, 200\)"):
         mg.tensor(np.ones((200, 100))) @ np.ones((101, 200))

@@ -4,6 +4,8 @@ import dataclasses
 import multiprocessing
 import os
 import platform
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -192,6 +194,25 @@ def test_lengths_batch_sizes_and_numbers_share_one_kernel(fresh_caches):
 
         mg.scan(step, np.ones((batch, 4)), np.ones((steps, batch, 2, 2)), lengths=lengths)
     assert plan.kernel_for.cache_info().misses == 1
+
+
+def test_code_that_leaves_the_cache_is_freed_safely():
+    program = """
+import gc, weakref, numpy as np, minigrad as mg
+for n in range(2, 6):
+    last, _ = mg.scan(lambda s, _: (mg.tanh(s), None), mg.tensor(np.ones(n), True), steps=2)
+    code = weakref.ref(last.node.settings["run"].plan.kernel.forward.call)
+    mg.compiler.plan_for.cache_clear()
+    mg.compiler.plan.kernel_for.cache_clear()
+    last.sum().backward()
+    cycle = [last]
+    cycle.append(cycle)
+    del last, cycle
+    gc.collect()
+    assert code() is None
+"""
+    scrambled = os.environ | {"MALLOC_PERTURB_": "165"}  # glibc then overwrites what is freed
+    assert subprocess.run([sys.executable, "-c", program], env=scrambled).returncode == 0
 
 
 def test_the_workspace_is_bounded(monkeypatch):

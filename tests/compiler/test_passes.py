@@ -117,7 +117,7 @@ def test_an_lstm_step_is_one_product_and_one_loop_of_arithmetic():
 
     assert (kinds(forward.before), kinds(forward.step)) == ([Product], [Product, Map])
     assert (kinds(backward.step), set(kinds(backward.after))) == ([Map, Product], {Outer})
-    assert len(kernel.saved) == 6  # h, C and the gates; tanh(C) is computed again
+    assert len(kernel.directions.saved) == 6  # h, C and the gates; tanh(C) is computed again
     (arithmetic,) = (w for w in backward.step if isinstance(w, Map) and len(w.assignments) > 9)
     assert len(arithmetic.stored) == 5  # the gates' gradients, in place for the product, and C's
 

@@ -1,9 +1,14 @@
 """A step that cannot be compiled says why, and behaves exactly as under `mg.eager()`."""
 
+import gc
+import io
 import itertools
+import os
+import queue
 import random
 import subprocess
 import sys
+import time
 import types
 from random import gauss
 
@@ -129,6 +134,31 @@ def drops_out(log):
     return Dropout(0.5)
 
 
+def counts_by_string(log):
+    class Counter:
+        def __call__(self, h):
+            vars(self)["n"] += 1
+            return h / vars(self)["n"]
+
+    counter = Counter()
+    counter.n = 0
+    return counter
+
+
+def fills_a_queue(log):
+    jobs = queue.Queue()
+    return lambda h: jobs.put(1) or h / jobs.qsize()
+
+
+def writes_a_file(log):
+    file = io.StringIO()
+    return lambda h: h / (file.write("x") + file.tell())
+
+
+def reads_the_clock(log):
+    return lambda h: h * (time.time() > 0)
+
+
 def sets_a_hook(log):
     def part(h):
         h.register_hook(lambda g: g.clip(-0.1, 0.1))
@@ -164,6 +194,10 @@ CAUSES = {
     "iterator numbers": [takes_from_an_iterator],
     "random": [draws_from_numpy, draws_from_a_generator, draws_from_python, draws_by_another_name],
     "random numbers": [drops_out],
+    "changes n, which": [counts_by_string],
+    "changes jobs": [fills_a_queue],
+    "uses a file": [writes_a_file],
+    "clock": [reads_the_clock],
     "hook": [sets_a_hook],
     "sinh has no native form": [uses_an_op_of_its_own],
     "indexing with an array": [indexes_with_an_array],
@@ -215,10 +249,54 @@ def test_random_numbers_that_only_made_the_weights_are_no_obstacle():
     assert mg.scan(scaler.step, 1.0, steps=2)[0].item() == scaler.w.item() ** 2
 
 
-def test_integers_stay_exact():
-    with pytest.warns(mg.PlainLoopWarning, match="int64"):
-        count, _ = mg.scan(lambda n, _: (n + 1, None), 2**60, steps=3)
-    assert count.item() == 2**60 + 3
+def test_a_step_that_prints_does_so_at_each_step(capsys):
+    with pytest.warns(mg.PlainLoopWarning, match="prints"):
+        mg.scan(lambda s, _: (s, print("step")), 0.0, steps=3)
+    assert capsys.readouterr().out == "step\n" * 3
+    assert sys.getprofile() is None
+
+
+def test_the_garbage_collector_is_no_part_of_the_step():
+    def callback(phase, info):
+        time.time()
+
+    def step(s, _):
+        litter = [[] for _ in range(5000)]
+        return s + len(litter) * len(os.sep), None
+
+    gc.callbacks.append(callback)
+    try:
+        assert mg.scan(step, 0.0, steps=2)[0].item() == 10_000
+    finally:
+        gc.callbacks.remove(callback)
+    assert gc.isenabled()
+
+
+def test_a_recursive_inner_function_lets_nothing_escape():
+    def step(s, _):
+        def power(n):
+            return s * power(n - 1) if n else 1
+
+        return power(2), None
+
+    assert mg.scan(step, 2.0, steps=2)[0].item() == 16
+
+
+@pytest.mark.parametrize(
+    ("step", "start", "expected"),
+    [
+        (lambda n: n + 1, 2**60, 2**60 + 40),
+        (lambda n: n + 2**48, 1, 1 + 40 * 2**48),
+        (lambda n: n * 2 + 1, 2**20, 2**60 + 2**40 - 1),
+        (lambda n: n + 1, np.int8(100), -116),
+    ],
+)
+def test_integers_that_may_grow_large_stay_exact(step, start, expected):
+    with pytest.warns(mg.PlainLoopWarning, match="too large"):
+        assert mg.scan(lambda n, _: (step(n), None), start, steps=40)[0].item() == expected
+
+
+def test_large_integers_among_the_xs_stay_exact():
     with pytest.warns(mg.PlainLoopWarning, match="too large"):
         last, _ = mg.scan(lambda _, x: (x, None), 0, np.array([1, 2**60 + 1]))
     assert last.item() == 2**60 + 1

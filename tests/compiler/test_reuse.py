@@ -1,5 +1,9 @@
 """A recording is used again only if nothing that the step can read has changed."""
 
+import argparse
+import dataclasses
+import functools
+import logging
 import os
 import sys
 import types
@@ -10,6 +14,8 @@ import pytest
 
 import minigrad as mg
 from minigrad.loops.recording import Recording
+from minigrad.loops.surroundings import Surroundings
+from minigrad.models import Cell, LayerNorm
 
 scale = 1.0
 
@@ -110,6 +116,48 @@ def a_byte_array():
     return lambda: data[0], lambda k: data.__setitem__(0, int(k))
 
 
+def a_global_behind_an_operator():
+    class Scaler:
+        def __mul__(self, other):
+            return scale * other
+
+    scaler = Scaler()
+    return lambda: scaler * 1.0, lambda k: globals().update(scale=k)
+
+
+def a_global_in_a_wrapper_of_a_library_function():
+    @functools.wraps(mg.softmax)
+    def read():
+        return scale
+
+    return read, lambda k: globals().update(scale=k)
+
+
+def a_field_of_a_dataclass_with_slots():
+    settings = dataclasses.make_dataclass("Settings", ["scale"], slots=True)(1.0)
+    return lambda: settings.scale, lambda k: setattr(settings, "scale", k)
+
+
+def a_subclass_of_a_number():
+    class Level(int):
+        pass
+
+    holder = types.SimpleNamespace()
+    return lambda: float(holder.level), lambda k: setattr(holder, "level", Level(k))
+
+
+def an_attribute_that_only_a_library_method_mentions():
+    class Norm(LayerNorm):
+        pass
+
+    norm = Norm(2, dtype=float)  # it divides ±1 by √(1 + eps)
+
+    def read():
+        return 1 / norm(mg.tensor([-1.0, 1.0]))[1]
+
+    return read, lambda k: setattr(norm, "eps", k * k - 1)
+
+
 SOURCES = [
     value for name, value in globals().copy().items() if name.startswith(("a_", "an", "the_"))
 ]
@@ -137,6 +185,40 @@ def test_new_tensors_reuse_the_recording_and_are_not_kept(monkeypatch):
     watched = weakref.ref(a)
     del a, result
     assert watched() is None
+
+
+class Trainer(Cell):
+    def __init__(self):
+        self.w, self.args = mg.tensor(2.0, requires_grad=True), argparse.Namespace(leak=0.5)
+        self.logger, self.optimizer = logging.getLogger("trainer"), mg.optim.Adam([self.w])
+        self.dataset = [np.ones(100) for _ in range(1000)]
+        self.batches, self.epoch = iter(self.dataset), 0
+
+    def step(self, s, _):
+        return s * self.w + self.args.leak, None
+
+    def chatty_step(self, s, _):
+        self.logger.debug("nobody listens to this")
+        if self.epoch > 99:
+            print(s)
+        return self.step(s, _)
+
+
+def test_attributes_that_the_step_never_mentions_do_not_matter(monkeypatch):
+    trainer = Trainer()
+    assert mg.scan(trainer.chatty_step, 1.0, steps=2)[0].item() == 5.5
+    mg.scan(trainer.step, 1.0, steps=2)
+    trainer.epoch += 1
+    next(trainer.batches)
+    monkeypatch.setattr(Recording, "call", None)
+    assert mg.scan(trainer.step, 1.0, steps=2)[0].item() == 5.5
+    assert len(Surroundings(trainer.step).things) < 30
+
+
+def test_a_snapshot_of_much_data_stays_small():
+    data = [[[1.0] * 60 for _ in range(60)] for _ in range(60)]
+    around = Surroundings(lambda: data)
+    assert len(around.things) < 3000 and not around.complete
 
 
 def test_one_tensor_twice_is_not_two_tensors():

@@ -49,6 +49,14 @@ class TestMeaning:
         assert (state.low.item(), state.high.item()) == (1, 5)
         assert (sums.tolist(), less.tolist(), less.dtype) == ([5, 6], [False, True], bool)
 
+    def test_a_list_of_states_is_told_to_be_a_tuple(self):
+        with pytest.raises(TypeError, match="in a tuple"):
+            mg.scan(lambda s, _: (s, None), [mg.tensor(1.0, requires_grad=True)] * 2, steps=1)
+
+    def test_a_state_that_numpy_widens_is_told_why(self):
+        with pytest.raises(ValueError, match=r"np\.sqrt"):
+            mg.scan(lambda s, _: (s / np.sqrt(2), None), np.float32(1), steps=1)
+
     def test_no_steps_at_all(self):
         state, ys = mg.scan(running_sum, np.ones((2, 3)), np.ones((0, 2, 3)))
         assert (state.tolist(), ys.shape) == ([[1] * 3] * 2, (0, 2, 3))

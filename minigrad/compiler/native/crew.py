@@ -148,9 +148,8 @@ def _publish(place: Pointer, state: int) -> None:
 
 def _swap(place: Pointer, old: int, new: int) -> Val:
     """Replace `old` by `new` in one indivisible step, and say whether `old` was there."""
-    pair = place.code.emit(
-        "pair", 1, f"cmpxchg {place.value}, i64 {old}, i64 {new} acq_rel acquire"
-    )
+    exchange = f"cmpxchg {place.value}, i64 {old}, i64 {new} acq_rel acquire"
+    pair = place.code.emit("pair", 1, exchange)
     return place.code.emit("i1", 1, f"extractvalue {{i64, i1}} {pair.name}, 1")
 
 

@@ -34,14 +34,14 @@ class Layout:
         views = (v for w in work for v in (w.in_memory() if isinstance(w, Map) else touched(w)))
         buffers = list(dict.fromkeys(view.buffer for view in views))
         self.vectors, self.line, self.saved_frame = vectors, vectors.line, saved_frame
-        self.step_frame = frame(
-            (b for b in buffers if b.place in (Place.STEP, Place.CARRY)), vectors
-        )
-        self.chunk_frame = frame((b for b in buffers if b.place is Place.CHUNK), vectors)
-        self.packed, self.packed_size = self._in_a_row(
-            w.matrix for w in work if isinstance(w, Product)
-        )
-        self.sums, self.sums_size = self._in_a_row(w.matrix for w in work if isinstance(w, Outer))
+        each_step = [buffer for buffer in buffers if buffer.place in (Place.STEP, Place.CARRY)]
+        each_chunk = [buffer for buffer in buffers if buffer.place is Place.CHUNK]
+        self.step_frame, self.chunk_frame = frame(each_step, vectors), frame(each_chunk, vectors)
+
+        multiplied = [each.matrix for each in work if isinstance(each, Product)]
+        summed = [each.matrix for each in work if isinstance(each, Outer)]
+        self.packed, self.packed_size = self._in_a_row(multiplied)
+        self.sums, self.sums_size = self._in_a_row(summed)
         # Small weights are packed again faster than they are looked up. Their bytes, or else 0:
         self.itemsize = vectors.dtype.itemsize
         packed_bytes = (self.packed_size + vectors.line) * self.itemsize

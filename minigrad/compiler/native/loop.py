@@ -60,11 +60,7 @@ class Loop:
     @cached_property
     def call(self) -> Any:
         """call(arrays, pack), which releases the GIL."""
-        engine = load(self.module)
-        signature = ctypes.CFUNCTYPE(None, ctypes.py_object, ctypes.c_int64)
-        function: Any = signature(engine.get_function_address("entry"))
-        function.engine = engine
-        return function
+        return load(self.module, "entry", ctypes.CFUNCTYPE(None, ctypes.py_object, ctypes.c_int64))
 
     def _emit_entry(self, code: Function, count: int) -> None:
         addresses = addresses_of(code["arrays"], count, aligned=(PACKED, SCRATCH, SAVED))
@@ -161,9 +157,10 @@ class _Part:
     def map(self, work: Map, start: Val, stop: Val) -> None:
         lead = (stop - start).at_least(8).at_most(32)  # about a step
         with self.code.loop(start, stop) as now:
-            soon = (
-                (now - lead).at_least(0) if self.loop.backward else (now + lead).at_most(self.last)
-            )
+            if self.loop.backward:
+                soon = (now - lead).at_least(0)
+            else:
+                soon = (now + lead).at_most(self.last)
             locators = (lambda buffer, at=at: self.locate(buffer, at)[0] for at in (now, soon))
             emit_map(self.code, work, self.vectors, *locators)
 
@@ -179,14 +176,14 @@ class _Part:
             table = self.addresses[ENTRIES if buffer.place is Place.SEQUENCE else ROWS]
             return self.array(FIRST + buffer.at) + table.pointer("i64")[position] * buffer.size, 0
         if buffer.place is Place.SAVED:
-            frames, number_, size = self.array(SAVED), position, self.layout.saved_frame
+            frames, index, size = self.array(SAVED), position, self.layout.saved_frame
         elif buffer.place is Place.CHUNK:
-            frames, number_ = self.chunk_frames, position - self.chunk_start
+            frames, index = self.chunk_frames, position - self.chunk_start
             size = self.layout.chunk_frame
         else:
-            frames, number_ = self.step_frames, position - self.step_start
+            frames, index = self.step_frames, position - self.step_start
             size = self.layout.step_frame
-        return frames + number_ * size + buffer.at, size
+        return frames + index * size + buffer.at, size
 
     def product(self, work: Product | Outer, position: Val, count: Val | None, add: Val) -> None:
         def rows_of(view: View) -> tuple[Pointer, int]:
@@ -206,8 +203,7 @@ class _Part:
             c = self.sums + self.layout.sums[work.matrix]
             factors = a, x.strides[1], row_step, *rows_of(work.sources[1]), c, 0
             operands = Operands(*factors, depth, rows, across, add=add)
-        record = code.record(
-            [*operands, code.library(panel_code(vectors, vectors.last_panel(width)))]
-        )
+        last_panel = code.library(panel_code(vectors, vectors.last_panel(width)))
+        record = code.record([*operands, last_panel])
         team = (rows * (depth * width) < WORTH_SHARING).choose(1, self.sizes.team)
         crew.share(code, code.library(product_job(vectors)), record, team)

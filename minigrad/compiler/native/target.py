@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -88,13 +89,18 @@ def host() -> Target:
     return Target(llvm().get_process_triple(), llvm().get_host_cpu_name(), features)
 
 
-def load(module: Module) -> Any:
-    """Compile for this process. The code lives as long as the engine that is returned."""
-    for library in module.libraries:
-        load_for_good(library)
-    engine = llvm().create_mcjit_compiler(*_prepared(module))
-    engine.finalize_object()
-    return engine
+def load(module: Module, name: str, signature: Any) -> Any:
+    """One of the module's functions, with a ctypes `signature`. Its code is freed along with it."""
+    context = llvm().create_context()
+    engine = _compiled(module, context)
+    function = signature(engine.get_function_address(name))
+
+    def free() -> None:  # left to itself, Python frees the context first, and LLVM crashes
+        engine.close()
+        context.close()
+
+    weakref.finalize(function, free).atexit = False  # at exit, a thread may still be running it
+    return function
 
 
 @functools.cache
@@ -103,25 +109,34 @@ def load_for_good(module: Module) -> dict[str, int]:
 
     It is never freed, since a thread may still be in it when Python exits.
     """
-    engine = load(module)
+    context = llvm().create_context()
+    engine = _compiled(module, context)
     addresses = {f.name: engine.get_function_address(f.name) for f in module.functions}
     llvm().add_symbol(module.name, addresses[module.name])
     engine.detach()
+    context.detach()
     return addresses
 
 
 def assembly(module: Module) -> str:
     """The module's machine code as text, for any target."""
-    parsed, machine = _prepared(module)
+    parsed, machine = _prepared(module, llvm().create_context())
     return str(machine.emit_assembly(parsed))
 
 
-def _prepared(module: Module) -> tuple[Any, Any]:
+def _compiled(module: Module, context: Any) -> Any:
+    for library in module.libraries:
+        load_for_good(library)
+    engine = llvm().create_mcjit_compiler(*_prepared(module, context))
+    engine.finalize_object()
+    return engine
+
+
+def _prepared(module: Module, context: Any) -> tuple[Any, Any]:
     target = module.target
-    machine = (llvm().Target.from_triple(target.triple)).create_target_machine(
-        target.cpu, target.features, opt=2, jit=True
-    )
-    parsed = llvm().parse_assembly(str(module), llvm().create_context())
+    family = llvm().Target.from_triple(target.triple)
+    machine = family.create_target_machine(target.cpu, target.features, opt=2, jit=True)
+    parsed = llvm().parse_assembly(str(module), context)
     parsed.triple, parsed.data_layout = target.triple, str(machine.target_data)
     parsed.verify()
     # The code is written in vectors already. LLVM's full pipeline would only take time.

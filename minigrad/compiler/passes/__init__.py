@@ -1,6 +1,6 @@
 """From a recorded step to loops over memory, one pass a file, in this order:
 
-hoist     moves what is the same at every step out of the loop
+hoist     moves work on weights alone, and lookups, out of the loop; `all_steps` runs what it moved
 rows      finds the batch axis, and leaves the step for a single row
 slices    turns slices of one value into one split
 products  merges the products that share an input, and packs their weights side by side

@@ -56,9 +56,8 @@ def _graph(step: Program, values: Sequence[Value], wanted: Sequence[bool]) -> di
         node = Node(op, tensors, [x.value for x in tensors], dict(settings), result)
         tracked = op.differentiable and any(x.requires_grad for x in tensors)
         for index, slot in enumerate(outputs):
-            graph[slot] = Tensor(
-                values[slot], tracked and values[slot].dtype.kind == "f", node, index
-            )
+            is_float = step.specs[slot].kind == "f"
+            graph[slot] = Tensor(values[slot], tracked and is_float, node, index)
     return graph
 
 
@@ -84,9 +83,16 @@ def run_backward(
     values = dict(enumerate(gradients, start=len(step.specs))) | known
 
     def get(slot: int) -> Value:
-        if slot not in values:
-            maker = made_by[slot]
-            values.update(zip(maker.outputs, maker.run(*map(get, maker.inputs))))
+        pending = [slot]  # not recursion, since a chain of cheap ops may be any length
+        while pending:
+            if pending[-1] in values:
+                pending.pop()
+                continue
+            maker = made_by[pending[-1]]
+            if missing := [each for each in maker.inputs if each not in values]:
+                pending += reversed(missing)
+            else:
+                values.update(zip(maker.outputs, maker.run(*map(values.get, maker.inputs))))
         return values[slot]
 
     for instruction in backward.program.instructions:

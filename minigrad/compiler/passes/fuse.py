@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from minigrad.compiler.memory import Assign, Buffer, Outer, Place, Product, Statement, View
 from minigrad.compiler.passes.lower import Lowered
+from minigrad.tensors import Shape
 
 
 @dataclass(eq=False)
@@ -53,9 +54,8 @@ def fuse(lowered: Lowered) -> Stages:
             if view.buffer.place is Place.STEP:
                 view.buffer.place = Place.CHUNK
 
-    stages = Stages(
-        *(_grouped(part, waits_for) for part in (lowered.enter, before, step, after, lowered.leave))
-    )
+    parts = lowered.enter, before, step, after, lowered.leave
+    stages = Stages(*(_grouped(part, waits_for) for part in parts))
     _mark_stores([work for stage in stages for work in stage], waits_for)
     return stages
 
@@ -115,30 +115,25 @@ def _grouped(statements: list[Statement], waits_for: Dependencies) -> list[Work]
     """Each assignment joins the latest loop of its shape, if all that it needs is ready there."""
     work: list[Work] = []
     position: dict[Statement, int] = {}
-    latest: dict[tuple[int, ...], int] = {}
+    latest: dict[Shape, tuple[int, Map]] = {}
+
+    def is_ready(statement: Statement, at: int) -> bool:
+        places = ((other, position.get(other, -1)) for other in waits_for[statement])
+        return all(n < at or (n == at and _hands_over(other, statement)) for other, n in places)
+
     for statement in statements:
         position[statement] = len(work)
         if not isinstance(statement, Assign):
             work.append(statement)
-            continue
-        shape = statement.target.shape
-        at = latest.get(shape)
-        if (
-            at is not None
-            and not statement.serial
-            and all(
-                position.get(other, -1) < at + _hands_over(other, statement)
-                for other in waits_for[statement]
-            )
-        ):
-            loop = work[at]
-            assert isinstance(loop, Map)
+        elif statement.serial:
+            work.append(Map([statement]))
+        else:
+            shape = statement.target.shape
+            if shape not in latest or not is_ready(statement, latest[shape][0]):
+                latest[shape] = len(work), Map([])
+                work.append(latest[shape][1])
+            position[statement], loop = latest[shape]
             loop.assignments.append(statement)
-            position[statement] = at
-            continue
-        if not statement.serial:
-            latest[shape] = len(work)
-        work.append(Map([statement]))
     return work
 
 
@@ -162,10 +157,7 @@ def _mark_stores(work: list[Work], waits_for: Dependencies) -> None:
         and any(map(earlier.target.overlaps, touched(statement)))
     }
     for loop in loops:
-        loop.stored = {
-            a
-            for a in loop.assignments
-            if a.fold
-            or a in needed_elsewhere
-            or a.target.buffer.place not in (Place.STEP, Place.CHUNK)
-        }
+        for each in loop.assignments:
+            lasting = each.target.buffer.place not in (Place.STEP, Place.CHUNK)
+            if lasting or each.fold or each in needed_elsewhere:
+                loop.stored.add(each)

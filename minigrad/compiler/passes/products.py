@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from minigrad import ops
 from minigrad.compiler.matrices import Block, Matrix
-from minigrad.compiler.passes.rewriting import input_specs, makers, shaped, trace
+from minigrad.compiler.passes.rewriting import input_specs, is_transpose, makers, shaped, trace
 from minigrad.compiler.passes.rows import Role
 from minigrad.loops.program import Instruction, Program, Spec
 from minigrad.tensors import Value
@@ -76,8 +76,7 @@ def _terms(
     def weights(slot: int) -> Block | None:
         maker = made_by.get(slot)
         if maker is not None:
-            turned = maker.op is ops.transposing and dict(maker.settings)["axes"] == (1, 0)
-            block = weights(maker.inputs[0]) if turned else None
+            block = weights(maker.inputs[0]) if is_transpose(maker) else None
             return block and block.transposed()
         source, shape = step.inputs.index(slot), step.specs[slot].shape
         if roles[source] is not Role.SHARED or len(shape) != 2:

@@ -28,6 +28,7 @@ VIEWS = {
     *(ops.reshaping, ops.transposing, ops.broadcasting, ops.flipping),
     *(ops.indexing, ops.splitting, ops.unstacking),
 }
+WHOLE_AXIS = (None, None, None)  # how a key holds `:`
 
 
 class NoNativeForm(Exception):
@@ -50,7 +51,6 @@ def trace(function: Callable[..., Sequence[Value]], specs: Sequence[Spec]) -> Pr
 
 def rewrite(program: Program, rewriter: Rewriter, specs: Sequence[Spec] | None = None) -> Program:
     """Run each instruction through `rewriter`, which returns new results, or None to keep it."""
-
     rewritten = functools.partial(program, rewriter=rewriter)
     return trace(rewritten, input_specs(program) if specs is None else specs)
 
@@ -76,6 +76,11 @@ def input_specs(program: Program) -> list[Spec]:
 def makers(program: Program) -> dict[int, Instruction]:
     """For each slot but the inputs, the instruction that computes it."""
     return {slot: each for each in program.instructions for slot in each.outputs}
+
+
+def is_transpose(instruction: Instruction) -> bool:
+    """Of a matrix."""
+    return instruction.op is ops.transposing and dict(instruction.settings)["axes"] == (1, 0)
 
 
 def shaped(x: Value, shape: Shape) -> Value:

@@ -13,7 +13,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from minigrad import ops
-from minigrad.compiler.passes.rewriting import ELEMENTWISE, rewrite
+from minigrad.compiler.passes.rewriting import ELEMENTWISE, WHOLE_AXIS, rewrite
 from minigrad.loops.program import Instruction, Program, Spec
 from minigrad.tensors import Shape, Value
 
@@ -50,17 +50,15 @@ def one_row(step: Program, states: int, ragged: bool, dtype: Any) -> OneRow:
             return instruction.op(*operands, shape=row_shape(instruction.outputs[0]))
         return None
 
-    specs = [
-        Spec(
-            row_shape(slot),
-            dtype if step.specs[slot].dtype.__class__ is type else step.specs[slot].dtype,
-        )
-        for slot in step.inputs
-    ]
+    def row_spec(slot: int) -> Spec:
+        spec = step.specs[slot]
+        return Spec(row_shape(slot), dtype if spec.kind == "-" else spec.dtype)
+
     roles = [Role.STATE] * states + [Role.SEQUENCE] * (len(step.arguments) - states)
     roles += [Role.BY_ROW if slot in batched else Role.SHARED for slot in step.constants]
     flags = tuple(slot in batched for slot in step.inputs)
-    return OneRow(rewrite(step, resized, specs), tuple(roles), batch, flags)
+    rewritten = rewrite(step, resized, [*map(row_spec, step.inputs)])
+    return OneRow(rewritten, tuple(roles), batch, flags)
 
 
 def _batch_size(step: Program, states: int, ragged: bool) -> int | None:
@@ -117,4 +115,4 @@ def _carried_through(instruction: Instruction, step: Program) -> list[bool]:
 def _keeps_axis_0(key: tuple[Any, ...], rank: int) -> bool:
     if key and key[0] is Ellipsis:
         return sum(k is not None for k in key[1:]) < rank
-    return not key or key[0] == (None, None, None)
+    return not key or key[0] == WHOLE_AXIS

@@ -9,11 +9,9 @@ costs nothing.
 from collections import defaultdict
 
 from minigrad import ops
-from minigrad.compiler.passes.rewriting import rewrite, shaped
+from minigrad.compiler.passes.rewriting import WHOLE_AXIS, rewrite, shaped
 from minigrad.loops.program import Instruction, Program
 from minigrad.tensors import Value
-
-_ALL = (None, None, None)
 
 
 def split_slices(step: Program) -> Program:
@@ -41,8 +39,8 @@ def _span(instruction: Instruction, step: Program) -> tuple[int, int, int] | Non
     key, shape = dict(instruction.settings)["key"], step.specs[instruction.inputs[0]].shape
     if Ellipsis in key:
         at = key.index(Ellipsis)
-        key = key[:at] + (_ALL,) * (len(shape) - len(key) + 1) + key[at + 1 :]
-    narrowed = [axis for axis, k in enumerate(key) if k != _ALL]
+        key = key[:at] + (WHOLE_AXIS,) * (len(shape) - len(key) + 1) + key[at + 1 :]
+    narrowed = [axis for axis, k in enumerate(key) if k != WHOLE_AXIS]
     if None in key or len(narrowed) != 1:
         return None
     (axis,) = narrowed
