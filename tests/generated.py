@@ -79,7 +79,7 @@ BY_ROW = {
     "peaks": lambda p, a, b, n: mg.logsumexp(a, -1, keepdims=True) * b - a.min(-1, keepdims=True),
     "cumsum": lambda p, a, b, n: mg.cumsum(mg.softmax(a), -1) * b,
     "flip": lambda p, a, b, n: mg.flip(a, -1) + b[..., ::-1] * b[..., -1:],
-    "strided": lambda p, a, b, n: mg.concat([a[..., 1::2], b[..., ::2]], -1),
+    "strided": lambda p, a, b, n: mg.concat([a, b], -1)[..., 1::2],
     "scalar": lambda p, a, b, n: a * p.weight("s") + p.weight("t", 1),
     "derived": lambda p, a, b, n: a * mg.sigmoid(p.weight("g", n)) + b @ (p.matrix("U", n, n) * 2),
     "non-leaf": lambda p, a, b, n: a * p.non_leaf,

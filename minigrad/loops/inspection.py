@@ -3,6 +3,7 @@
 import collections
 import dis
 import functools
+import inspect
 import sys
 import types
 from enum import Enum, auto
@@ -74,7 +75,8 @@ def read_code(code: types.CodeType, module: str | None) -> Code:
 
 
 class Lineage(NamedTuple):
-    classes: tuple[type, ...]  # those whose methods are read: none, unless one is the user's
+    own: tuple[type, ...]  # the user's classes
+    inherited: tuple[type, ...]  # minigrad's
     slots: tuple[str, ...]
     open: bool  # an instance's items, attributes and slots are all that there is to it
 
@@ -85,10 +87,25 @@ def lineage_of(kind: Any) -> Lineage:
     others = [base for base in kind.__mro__ if base not in own]
     members = [member for base in own for member in vars(base).values()]
     return Lineage(
-        classes=(*own, *filter(_is_from_minigrad, others)) if own else (),
+        own=tuple(own),
+        inherited=tuple(filter(_is_from_minigrad, others)),
         slots=tuple(m.__name__ for m in members if isinstance(m, types.MemberDescriptorType)),
         open=all(b in _OPEN_CLASSES or _package(b.__module__) in _OPEN_PACKAGES for b in others),
     )
+
+
+@functools.lru_cache(maxsize=256)
+def all_mentioned(
+    mentions: tuple[frozenset[str], ...], inherited: tuple[type, ...]
+) -> frozenset[str]:
+    """These names, and those in each inherited method that they lead to."""
+    names = [*frozenset[str]().union(*mentions)]
+    for name in names:
+        for member in [vars(base)[name] for base in inherited if name in vars(base)]:
+            method = inspect.unwrap(getattr(member, "fget", member))
+            if code := getattr(method, "__code__", None):
+                names += read_code(code, "minigrad").names.difference(names)
+    return frozenset(names)
 
 
 def _is_from_minigrad(thing: Any) -> bool:

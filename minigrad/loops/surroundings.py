@@ -26,7 +26,15 @@ from typing import Any
 import numpy as np
 
 from minigrad.graph import Op
-from minigrad.loops.inspection import WAYS_OUT, Lineage, Origin, lineage_of, origin_of, read_code
+from minigrad.loops.inspection import (
+    WAYS_OUT,
+    Lineage,
+    Origin,
+    all_mentioned,
+    lineage_of,
+    origin_of,
+    read_code,
+)
 from minigrad.tensors import NUMBERS, Tensor
 
 MOST_THINGS = 2000
@@ -59,6 +67,7 @@ class Surroundings:
     contained = True  # the step has no way to anything else, such as the clock or a file
     abridged = False  # something was too large to look at in full
     iterator: str | None = None  # the name of one, whose progress no fact would show
+    _inherited: tuple[type, ...] = ()  # minigrad's classes, from which the user's take methods
 
     def __init__(self, step: Callable[..., Any]) -> None:
         self.names: list[Any] = ["the step"]
@@ -106,8 +115,13 @@ class Surroundings:
     def _reach_if_mentioned(self, owner: Any, attributes: Mapping[str, Any]) -> None:
         self._namespaces.setdefault(id(owner), (attributes, set()))
 
+    def _reach_members(self, lineage: Lineage) -> None:
+        self._inherited += lineage.inherited
+        for base in lineage.own:
+            self._reach_if_mentioned(base, vars(base))
+
     def _follow_mentions(self) -> None:
-        mentioned = _union(*self.mentions)
+        mentioned = all_mentioned(tuple(self.mentions), self._inherited)
         for attributes, followed in self._namespaces.values():
             if new := mentioned.intersection(attributes) - followed:
                 followed |= new
@@ -152,26 +166,24 @@ class Surroundings:
     def _class(self, name: str, kind: type) -> Any:
         lineage = lineage_of(kind)
         self.contained &= lineage.open or origin_of(kind.__module__) is Origin.TRUSTED
-        for base in lineage.classes:
-            self._reach_if_mentioned(base, vars(base))
-            if name != "__class__":  # that one is for super(); any other may make an instance
+        self._reach_members(lineage)
+        if name != "__class__":  # that one is for super(); any other may make an instance
+            for base in lineage.own:
                 self._reach(_CONSTRUCTORS, map(vars(base).get, _CONSTRUCTORS))
         return kind
 
     def _instance(self, name: str, thing: Any) -> Any:
         kind: Any = type(thing)
-        classes, slots, is_open = lineage_of(kind)
-        attributes = getattr(thing, "__dict__", {})
-        if slots:
-            attributes = attributes | {slot: getattr(thing, slot, None) for slot in slots}
-        for base in classes:
-            self._reach_if_mentioned(base, vars(base))
-        if is_open and not classes:  # such as a built-in layer, whose methods are not read
+        lineage, attributes = lineage_of(kind), getattr(thing, "__dict__", {})
+        if lineage.open and not lineage.own:  # such as a built-in layer, whose methods are not read
             self._reach(attributes, attributes.values())
             return len(attributes)
+        if lineage.slots:
+            attributes = attributes | {slot: getattr(thing, slot, None) for slot in lineage.slots}
+        self._reach_members(lineage)
         self._reach_if_mentioned(thing, attributes)
-        self.contained &= is_open
-        return len(attributes) if is_open else _tallies(attributes)
+        self.contained &= lineage.open
+        return len(attributes) if lineage.open else _tallies(attributes)
 
     def _container(self, name: str, container: Any) -> Any:
         items = container.values() if isinstance(container, dict) else container
@@ -233,11 +245,6 @@ def _look_for(kind: Any) -> Any:
         (object, Surroundings._instance),
     ]
     return next(look for kinds, look in choices if issubclass(kind, kinds))
-
-
-@functools.lru_cache(maxsize=256)
-def _union(*mentions: frozenset[str]) -> frozenset[str]:
-    return frozenset[str]().union(*mentions)
 
 
 def state_of(source: Any) -> bytes:
