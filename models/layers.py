@@ -48,7 +48,9 @@ class Embedding(Module):
         tokens, count = as_tensor(tokens), len(self.weight)
         if tokens.dtype.kind not in "iu":
             raise TypeError(f"tokens must be integers, not {tokens.dtype}; use .astype(int)")
-        if type(tokens) is mg.Tensor:  # inside a recorded step there are no values to check
+        if type(tokens) is not mg.Tensor:  # a recorded step has no values: let the lookup refuse
+            tokens = mg.where(tokens < 0, count, tokens.astype(int))
+        else:
             ids = tokens.value
             for stray in ids[(ids < 0) | (ids >= count)]:
                 raise IndexError(f"token {stray} has no embedding: expected 0 to {count - 1}")

@@ -83,6 +83,8 @@ class Schedule(NamedTuple):
 def schedule(course: Course, batch: int, cost: Cost) -> Schedule:
     _, _, steps, reverse, lengths = course
     threads = threads_for(cost.work * (steps * batch if lengths is None else int(lengths.sum())))
+    if threads == 1 and cost.weight_bytes > CACHE_BYTES:  # even one step gains from more caches
+        threads = min(get_num_threads(), 2 * cost.weight_bytes // CACHE_BYTES)
     if lengths is not None:
         return _schedule(lengths, reverse, threads, cost)
     make = _remembered if steps * batch <= 1 << 16 else _even

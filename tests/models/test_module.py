@@ -151,3 +151,14 @@ def test_a_module_is_not_its_parameters_nor_a_nest_a_state_dict(tmp_path):
         mg.optim.Adam(Net())
     with pytest.raises(TypeError, match="'model' is a dict inside"):
         mg.save(tmp_path / "file", {"model": Net().state_dict()})
+
+
+def test_an_embedding_in_a_compiled_step_refuses_a_negative_token():
+    embedding = Embedding(5, 2)
+
+    def total(tokens):
+        return mg.scan(lambda s, x: (s + embedding(x), None), np.zeros(2, np.float32), tokens)[0]
+
+    np.testing.assert_array_equal(total([4, 1]).numpy(), embedding([4, 1]).sum(0).numpy())
+    with pytest.raises(IndexError):
+        total([4, -1])
