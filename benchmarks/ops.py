@@ -120,28 +120,6 @@ def passes(library, function, kinds, arrays):
     return lambda: function(*inputs), backward
 
 
-def loop(library, hidden, batch, steps=50):
-    """Forward and backward of an LSTM that is written out as a Python loop."""
-
-    def new(*shape, **options):
-        return library.tensor(random.standard_normal(shape, np.float32) / 8, **options)
-
-    weights = [new(2 * hidden, hidden, requires_grad=True) for _ in range(4)]
-    biases = [new(hidden, requires_grad=True) for _ in range(4)]
-    xs, start = new(steps, batch, hidden), new(batch, hidden)
-
-    def run():
-        h = C = start
-        for x in xs:
-            hx = library.concat([h, x], 1)
-            f, i, c, o = (hx @ W + b for W, b in zip(weights, biases))
-            C = library.sigmoid(f) * C + library.sigmoid(i) * library.tanh(c)
-            h = library.sigmoid(o) * library.tanh(C)
-        h.sum().backward()
-
-    return run
-
-
 def main(words):
     torch.set_num_threads(1)
 
@@ -163,11 +141,6 @@ def main(words):
         show(name, rows[-1])
     if rows:
         show("geometric mean", np.exp(np.log(rows).mean(axis=0)))
-    if wanted("loop"):
-        print(f"\n{'an LSTM as a Python loop':26}{'batch 1':>16}{'batch 16':>16}")
-        for hidden in (8, 32, 72):
-            runs = [(loop(mg, hidden, batch), loop(torch, hidden, batch)) for batch in (1, 16)]
-            show(f"hidden {hidden}", [ratio(*pair) for pair in runs])
 
 
 if __name__ == "__main__":

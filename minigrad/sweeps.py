@@ -89,11 +89,11 @@ class PlainGraph:
         return [i for i, x in self.inputs(node).items() if x.key in keys]
 
     def _pass_back(self, node: Node, wanted: list[int], known: Gradients, into: Gradients) -> None:
+        def send(x: Tensor, g: Array) -> None:
+            into[x.key] = into[x.key] + g if x.key in into else g
+
         if arrived := {i: known[key] for i, key in enumerate(_keys(node)) if key in known}:
-            node = self.plain(node)
-            for i, g in apply_rules(node, arrived, wanted, create_graph=False):
-                key = node.inputs[i].key
-                into[key] = into[key] + g if key in into else g
+            apply_rules(self.plain(node), arrived, wanted, send)
 
 
 def _replay(scan: Node) -> list[Node]:

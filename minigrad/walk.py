@@ -81,8 +81,7 @@ def walk(
                 ops.add_at(total, arrived[0], *node.values[1:], **node.settings)
                 continue
             indexed.add(x.key)
-        for i, g in apply_rules(node, arrived, wanted, create_graph):
-            send(node.inputs[i], g)
+        apply_rules(node, arrived, wanted, send, create_graph)
 
     for leaf in at_leaves:
         if leaf.leaf_notes and leaf.leaf_notes.hooks:
@@ -92,9 +91,13 @@ def walk(
 
 
 def apply_rules(
-    node: Node, arrived: dict[int, Value], wanted: list[int], create_graph: bool
-) -> list[tuple[int, Value]]:
-    """The gradients of the wanted inputs, each with its input's shape and dtype."""
+    node: Node,
+    arrived: dict[int, Value],
+    wanted: list[int],
+    send: Callable[[Tensor, Value], None],
+    create_graph: bool = False,
+) -> None:
+    """Send each wanted input its gradient, in its own shape and dtype."""
     op, y, inputs = node.op, node.result, node.values
     g = [*map(arrived.get, range(len(y)))] if type(y) is tuple else arrived[0]
     if create_graph:
@@ -102,7 +105,6 @@ def apply_rules(
 
     arguments, settings = (g, y, *inputs), node.settings
     joint = op.joint(*arguments, **settings) if op.joint else None
-    gradients = []
     for i in wanted:
         if joint is not None:
             gradient = joint[i]
@@ -117,12 +119,9 @@ def apply_rules(
             gradient = ops.sum_to(gradient, value.shape)
         if gradient.dtype != value.dtype:
             gradient = ops.astype(gradient, value.dtype)
-        gradients.append((i, gradient))
-
-    if mode.anomaly:
-        made = [gradient for _, gradient in gradients]
-        check_finite(f"the gradient of {op.name}", node.step, list(arrived.values()), made)
-    return gradients
+        if mode.anomaly:
+            check_finite(f"the gradient of {op.name}", node.step, [*arrived.values()], gradient)
+        send(node.inputs[i], gradient)
 
 
 def _for_recording(x: Value, value: Value) -> Value:

@@ -101,7 +101,8 @@ def broadcast_to(x: Value, shape: int | Iterable[int]) -> Value:
 
 def transpose(x: Value, axes: Axes = None) -> Value:
     """x with its axes in the given order, or reversed."""
-    return transposing(x, axes=axes_of(x, None)[::-1] if axes is None else axes_of(x, axes))
+    order = tuple(range(len(shape_of(x)) - 1, -1, -1)) if axes is None else axes_of(x, axes)
+    return transposing(x, axes=order)
 
 
 def swapaxes(x: Value, axis1: int, axis2: int) -> Value:
