@@ -1,8 +1,11 @@
 """Remake every picture in the docs: `python docs/make_pictures.py`."""
 
+import re
+import statistics
 from pathlib import Path
 
 import numpy as np
+from matplotlib.figure import Figure
 
 import minigrad as mg
 from minigrad import viz
@@ -36,6 +39,31 @@ def general():
     return viz.draw(((mg.tanh(w @ x) - 1) ** 2).named("loss"), gradients=True)
 
 
+def speed():
+    """A dot for each row in the tables of performance.md."""
+    page = (FOLDER.parent / "performance.md").read_text("utf-8")
+    tables = re.findall(r"^### (.*)\n((?:\n|\|.*\n)+)", page, re.M)
+    ratios = {title: [*map(float, re.findall(r"\*\*([\d.]+)\*\*", rows))] for title, rows in tables}
+    ratios = {title: values for title, values in ratios.items() if values}
+
+    chart = Figure(figsize=(8, 3.2), layout="constrained")
+    axes = chart.subplots()
+    for height, values in enumerate(ratios.values()):
+        mean = statistics.geometric_mean(values)
+        axes.plot(values, [height] * len(values), "o", color="#1d4ed8", alpha=0.35, mew=0)
+        axes.plot(mean, height, "|", color="#c2410c", ms=14, mew=3)
+    ticks = [0.25, 0.5, 1, 2, 4, 8]
+    axes.axvline(1, color="#64748b", lw=1)
+    axes.set_xscale("log")
+    axes.set_xticks(ticks, [f"{tick}×" for tick in ticks])
+    axes.set_yticks(range(len(ratios)), ratios)
+    axes.set_xlabel("speed against the fastest peer: each shape, and their geometric mean")
+    axes.minorticks_off()
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    return chart
+
+
 PICTURES = [lstm, language_model, long_run, general]
 
 if __name__ == "__main__":
@@ -43,3 +71,4 @@ if __name__ == "__main__":
     for picture in PICTURES:
         mg.manual_seed(0)
         picture().save(FOLDER / f"{picture.__name__}.svg")
+    speed().savefig(FOLDER / "speed.png", dpi=150)
