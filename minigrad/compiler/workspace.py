@@ -39,9 +39,16 @@ def take(size: int) -> Array:
 
 def give_back(memory: Array) -> None:
     global _idle_bytes
-    if _idle_bytes + memory.size <= MOST_BYTES:
-        _idle_bytes += memory.size
-        _idle[memory.size.bit_length() - 1].append(memory)
+    size = memory.size
+    own = _idle[size.bit_length() - 1]
+    if _idle_bytes + size > MOST_BYTES:  # other sizes may be left from work that is long over
+        for other in _idle:
+            if other is not own:
+                other.clear()
+        _idle_bytes = size * len(own)
+    if _idle_bytes + size <= MOST_BYTES:
+        _idle_bytes += size
+        own.append(memory)
 
 
 def packed(key: Hashable) -> Array | None:

@@ -221,6 +221,9 @@ def test_the_workspace_is_bounded(monkeypatch):
     for memory in [workspace.take(100 << 20) for _ in range(9)]:
         workspace.give_back(memory)
     assert 0 < sum(m.size for same in workspace._idle for m in same) <= workspace.MOST_BYTES
+    later = workspace.take(1000)
+    workspace.give_back(later)
+    assert workspace.take(1000) is later  # a full pool makes room for new work
 
 
 def test_thread_count_follows_the_environment(monkeypatch):

@@ -257,10 +257,10 @@ class Function:
     @contextmanager
     def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Val]:
         """`for i in range(start, stop, step)`"""
-        if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int):  # noqa: SIM102
-            if start < stop <= start + step:
-                yield self.constant(start)
-                return
+        fixed = isinstance(start, int) and isinstance(stop, int) and isinstance(step, int)
+        if fixed and start < stop <= start + step:  # one turn needs no loop
+            yield self.integer(start)
+            return
         counter = Variable(self.integer(start))
         with self.repeat(lambda: counter.get() < stop):
             i = counter.get()

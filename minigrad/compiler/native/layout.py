@@ -42,8 +42,8 @@ class Layout:
         summed = [each.matrix for each in work if isinstance(each, Outer)]
         self.packed, self.packed_size = self._in_a_row(multiplied)
         self.sums, self.sums_size = self._in_a_row(summed)
-        # Small weights are packed again faster than they are looked up. Their bytes, or else 0:
         self.itemsize = vectors.dtype.itemsize
+        # Small weights are packed again faster than they are looked up. Their bytes, or else 0:
         packed_bytes = (self.packed_size + vectors.line) * self.itemsize
         self.packed_in_scratch = packed_bytes if packed_bytes < WORTH_KEEPING else 0
 

@@ -16,8 +16,8 @@ ROW_BLOCK, DEPTH_BLOCK = 192, 512  # this much of A stays in the second-level ca
 
 
 class Operands(NamedTuple):
-    """Strides are in elements. A `_step` of 0 stands for packed panels, and otherwise it is the
-    distance between rows. B and C are read and written in whole vectors."""
+    """Steps are in elements. For B and C a step is the distance between rows, or 0 for packed
+    panels, and they are read and written in whole vectors."""
 
     a: Pointer
     a_row_step: Operand
@@ -60,9 +60,8 @@ def product_job(vectors: Vectors) -> Module:
         def block(start: Val, step: Val, height: Val, top: Val) -> tuple[Pointer, Val]:
             packed = step.equals(0)
             step = packed.choose(own, step)
-            return start.pointer(vectors.kind) + (
-                packed.choose(left * height, left) + top * step
-            ), step
+            offset = packed.choose(left * height, left) + top * step
+            return start.pointer(vectors.kind) + offset, step
 
         code.call(
             own.equals(vectors.panel).choose(full, last).pointer("i64"),
