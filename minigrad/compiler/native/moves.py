@@ -50,13 +50,15 @@ def move_job(vectors: Vectors) -> Module:
     code = module.function(module.name, "record", "part", "parts")
     table, count, addresses, copies, distance = (code["record"].pointer("i64")[i] for i in range(5))
     part, parts = code["part"], code["parts"]
+
+    def array(number: Val) -> Pointer:
+        return addresses.pointer("i64")[number].pointer(vectors.kind)
+
     with code.loop(count * part // parts, count * (part + 1) // parts) as number:
-        entry = table.pointer("i64") + number * len(Move._fields)
-        source, target = (
-            (addresses.pointer("i64")[entry[i]].pointer(vectors.kind) + entry[i + 1], entry[i + 2])
-            for i in (0, 3)
-        )
-        rows, columns, turn = entry[6], entry[7], entry[8].differs(0)
+        move = (table.pointer("i64") + number * len(Move._fields)).fields(Move)
+        source = array(move.source) + move.source_offset, move.source_step
+        target = array(move.target) + move.target_offset, move.target_step
+        rows, columns, turn = move.rows, move.columns, move.turn.differs(0)
         narrowest = turn.choose(rows.at_most(columns), columns)
         sizes = sorted({vectors.lanes, min(vectors.lanes, 4), 1})
         for size, larger in zip(sizes, [*sizes[1:], 1 << 62]):

@@ -35,9 +35,10 @@ def merge_products(
     """The new step takes one more input for each matrix."""
     blocks: dict[Factor, list[Block]] = defaultdict(list)
     terms: dict[Instruction, list[tuple[Factor, int]]] = defaultdict(list)
+    made_by = makers(step)
     for instruction in step.instructions:
         if instruction.op is ops.matmul:
-            for factor, block in _terms(instruction, step, roles):
+            for factor, block in _terms(instruction, step, roles, made_by):
                 terms[instruction].append((factor, len(blocks[factor])))
                 blocks[factor].append(block)
     matrices = {factor: Matrix(tuple(parts)) for factor, parts in blocks.items()}
@@ -68,10 +69,9 @@ def merge_products(
 
 
 def _terms(
-    product: Instruction, step: Program, roles: tuple[Role, ...]
+    product: Instruction, step: Program, roles: tuple[Role, ...], made_by: dict[int, Instruction]
 ) -> Iterator[tuple[Factor, Block]]:
     """The product as a sum of factors times blocks of weights. Nothing, if it has no weights."""
-    made_by = makers(step)
 
     def weights(slot: int) -> Block | None:
         maker = made_by.get(slot)
