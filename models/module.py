@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from minigrad.matching import as_array, matched
+from minigrad.files.matching import as_array, matched
 from minigrad.seeding import generator
 from minigrad.tensors import Array, Shape, Tensor, Value, tensor
 

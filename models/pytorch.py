@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from minigrad.matching import matched
+from minigrad.files.matching import matched
 from minigrad.models.cells import Cell, GRUCell, LSTMCell, RNNCell
 from minigrad.tensors import Array, Tensor, Value
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.compiler.large import by_rows
-from minigrad.matching import matched
+from minigrad.files.matching import matched
 from minigrad.optim import rules
 from minigrad.optim.parameters import distinct
 from minigrad.tensors import Array, Tensor, Value

@@ -11,7 +11,7 @@ import numpy as np
 
 import minigrad as mg
 from minigrad import parallel
-from minigrad.matching import matched, under
+from minigrad.files.matching import matched, under
 from minigrad.models.module import Module, check_sizes
 from minigrad.tensors import Array, Tensor
 

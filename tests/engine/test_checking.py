@@ -202,7 +202,7 @@ def test_check_call_finds_mutation_and_aliasing(rule, message):
 
 def test_check_cell_finds_a_cut_in_time(monkeypatch):
     no_shrinking = functools.partial(settings, phases=[Phase.generate])
-    monkeypatch.setattr("minigrad.testing.settings", no_shrinking)
+    monkeypatch.setattr("minigrad.testing.properties.settings", no_shrinking)
 
     class Forgetful(RNNCell):
         def step(self, S, x):

@@ -124,7 +124,9 @@ def test_a_stacked_bidirectional_float32_lstm_to_second_order():
 
 @pytest.mark.parametrize("cell", [RNNCell, LSTMCell, GRUCell])
 def test_cells(cell, monkeypatch):
-    monkeypatch.setattr("minigrad.testing.settings", lambda **changes: settings(FEWER, **changes))
+    monkeypatch.setattr(
+        "minigrad.testing.properties.settings", lambda **changes: settings(FEWER, **changes)
+    )
     check_cell(cell)
 
 

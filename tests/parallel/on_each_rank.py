@@ -78,7 +78,7 @@ ENDS = {
 
 
 def fail_while_the_other_is_busy():
-    parallel.GRACE = 0.1
+    parallel.job.GRACE = 0.1
     if parallel.rank() == 0:
         time.sleep(600)
     raise RuntimeError("rank 1 fails")

@@ -118,7 +118,7 @@ def test_cores_are_shared_once_whether_bound_or_not(mine, others, threads, monke
     chosen = []
     monkeypatch.setitem(sys.modules, "threadpoolctl", None)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(mine), raising=False)
-    monkeypatch.setattr(mg.parallel, "get_num_threads", lambda: len(mine))
-    monkeypatch.setattr(mg.parallel, "set_num_threads", chosen.append)
-    mg.parallel._share_cores(SimpleNamespace(allgather=lambda cores: [cores, *others]))
+    monkeypatch.setattr(mg.parallel.cores, "get_num_threads", lambda: len(mine))
+    monkeypatch.setattr(mg.parallel.cores, "set_num_threads", chosen.append)
+    mg.parallel.cores.share_cores(SimpleNamespace(allgather=lambda cores: [cores, *others]))
     assert chosen == [threads]

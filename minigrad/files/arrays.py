@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-import os
-import secrets
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TypeAlias
 
-from minigrad.matching import as_array
+from minigrad.files.matching import as_array
+from minigrad.files.writing import FilePath, write_atomically
 from minigrad.tensors import Array, Value
-
-FilePath: TypeAlias = str | os.PathLike[str]
 
 FORMAT = 1
 _FORMAT_KEY = "minigrad_format"
@@ -71,27 +66,3 @@ def read(path: FilePath) -> tuple[dict[str, Array], dict[str, str]]:
             "upgrade minigrad"
         )
     return arrays, metadata
-
-
-def check_writable(path: FilePath) -> None:
-    """Find a mistaken path before a long run, and not after it."""
-    if Path(path).is_dir() or not os.access(Path(path).parent, os.W_OK):
-        raise ValueError(f"cannot write {path}; name a file in a folder that you can write to")
-
-
-def write_atomically(path: FilePath, contents: bytes) -> None:
-    """Write beside the file and then rename, so that a crash leaves the old one whole."""
-    target = Path(path).resolve()
-    draft = target.with_name(f".minigrad-{secrets.token_hex(4)}.tmp")
-    try:
-        with draft.open("xb") as file:
-            if target.exists():
-                shutil.copymode(target, draft)
-            file.write(contents)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from error
-    finally:
-        draft.unlink(missing_ok=True)
