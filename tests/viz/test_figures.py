@@ -264,6 +264,21 @@ def test_with_no_graphviz_dot_is_saved_and_the_error_says_what_to_install(tmp_pa
     assert [path.name for path in tmp_path.iterdir()] == ["rnn.dot"]
 
 
+@pytest.mark.parametrize("shape", [(2, 1, 2), (2, 2, 2), (2, 1, 2, 2), (2, 0, 2)])
+@pytest.mark.parametrize("name", ["w", "", " ", "\n"])
+def test_a_value_of_many_axes_keeps_its_labels(shape, name):
+    shown = texts(viz.draw(mg.tanh(weight(*shape, name=name)).sum(), gradients=True))
+    assert "tanh" in shown and shown.count(str(shape)) == 2
+    assert any("0.09967" in text for text in shown) == (0 not in shape)
+
+
+@pytest.mark.parametrize("suffix", ["svg", "png", "pdf"])
+def test_an_error_of_graphviz_raises_and_leaves_no_file(suffix, tmp_path):
+    with pytest.raises(OSError, match=r"(?s)Graphviz failed.*in label of node a"):
+        viz.Figure("digraph { a [label=<<b></i>>] }").save(tmp_path / f"figure.{suffix}")
+    assert not any(tmp_path.iterdir())
+
+
 def test_drawing_prints_nothing_and_needs_no_matplotlib():
     program = (
         "import sys, minigrad as mg; from minigrad import viz\n"

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import re
 import shutil
 import subprocess
 import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO
+
+from minigrad.files import write_atomically
 
 FORMATS = ("svg", "png", "pdf", "dot")
 PNG_DPI = 144
+_ONE_AT_A_TIME = threading.Lock()
 
 
 class Figure:
@@ -28,9 +34,9 @@ class Figure:
         if kind not in FORMATS:
             raise ValueError(f"expected a name that ends in .svg, .png, .pdf or .dot, not {path}")
         if kind in ("png", "pdf"):
-            path.write_bytes(self._render(kind))
+            write_atomically(path, self._render(kind))
         else:
-            path.write_bytes((self.svg() if kind == "svg" else self.source).encode())
+            write_atomically(path, (self.svg() if kind == "svg" else self.source).encode())
 
     def svg(self) -> str:
         """An `<svg>` element, to stand in a page or a file. Tooltips are its `<title>`s."""
@@ -53,29 +59,38 @@ class Figure:
             source = source.replace("{", f'{{ dpi={PNG_DPI} size="200,200"', 1)
         if dot := shutil.which("dot"):
             done = subprocess.run([dot, f"-T{kind}"], input=source.encode(), capture_output=True)
-            if done.returncode:
-                raise OSError(f"{dot} failed: {done.stderr.decode(errors='replace').strip()}")
-            return done.stdout
-        try:
-            import pygraphviz
-        except ImportError as error:
-            raise ImportError(
-                f"painting a figure needs Graphviz, and pygraphviz did not load ({error}). "
-                "Install the system's (apt install graphviz, brew install graphviz), or save a .dot"
-            ) from error
-        _load_fonts_quietly(pygraphviz)
-        graph = pygraphviz.AGraph(string=source)
-        graph.has_layout = graph.graph_attr.get("layout") == "nop2"
-        return bytes(graph.draw(format=kind, prog=None if graph.has_layout else "dot"))
+            picture, report, failed = done.stdout, done.stderr, done.returncode
+        else:
+            picture, report, failed = *_render_in_process(source, kind), 0
+        if failed or re.search(rb"^Error: ", report, re.M):
+            raise OSError(f"Graphviz failed: {report.decode(errors='replace').strip()}")
+        return picture
 
 
-@functools.cache
-def _load_fonts_quietly(pygraphviz: Any) -> None:
-    """The wheel's old Fontconfig warns of newer settings, once, straight to descriptor 2."""
-    if sys.platform == "linux" and sys.__stderr__:
-        with open(os.dup(2), "wb") as saved, open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
-            try:
-                pygraphviz.AGraph(string="graph { a }").draw(format="svg", prog="dot")
-            finally:
-                os.dup2(saved.fileno(), 2)
+def _render_in_process(source: str, kind: str) -> tuple[bytes, bytes]:
+    """The picture, and what Graphviz said. pygraphviz raises nothing for a label that it drops."""
+    try:
+        import pygraphviz
+    except ImportError as error:
+        raise ImportError(
+            f"painting a figure needs Graphviz, and pygraphviz did not load ({error}). "
+            "Install the system's (apt install graphviz, brew install graphviz), or save a .dot"
+        ) from error
+    with _ONE_AT_A_TIME, tempfile.TemporaryFile(buffering=0) as report:
+        with _descriptor_2_to(report):
+            graph = pygraphviz.AGraph(string=source)
+            graph.has_layout = graph.graph_attr.get("layout") == "nop2"
+            picture = graph.draw(format=kind, prog=None if graph.has_layout else "dot")
+        report.seek(0)
+        return picture, report.read()
+
+
+@contextmanager
+def _descriptor_2_to(file: IO[bytes]) -> Iterator[None]:
+    """C libraries write there, and not to `sys.stderr`. A windowed program may have none."""
+    with ExitStack() as restore:
+        if sys.__stderr__:
+            saved = restore.enter_context(open(os.dup(2), "wb"))
+            restore.callback(os.dup2, saved.fileno(), 2)
+            os.dup2(file.fileno(), 2)
+        yield

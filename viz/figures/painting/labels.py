@@ -51,6 +51,8 @@ def table(lines: Sequence[Line]) -> str:
         markup = re.sub(
             r"<(su[bp])>.*?</\1>", rf'<font point-size="{size * 0.8:.1f}">\g<0></font>', markup
         )
+        if not re.sub(r"<[^>]*>", "", markup):  # Graphviz takes empty tags for a syntax error
+            markup = " "
         rows.append(f'<tr><td><font point-size="{size}" color="{colour}">{markup}</font></td></tr>')
     return f'<<table border="0" cellspacing="0" cellpadding="0">{"".join(rows)}</table>>'
 
@@ -124,7 +126,8 @@ def values_text(value: Value) -> str | None:
     if value is None or not 0 < np.size(value) <= SMALL:
         return None
     digits: Any = {"float_kind": lambda x: f"{x:.4g}"}
-    return np.array2string(np.asarray(value), 60, separator=", ", formatter=digits)
+    text = np.array2string(np.asarray(value), 60, separator=", ", formatter=digits)
+    return re.sub(r"\n+", "\n", text)
 
 
 def tooltip(title: str, shape: Shape, sample: Sample, flow: Flow | None) -> str:
