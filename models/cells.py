@@ -5,6 +5,7 @@ Rows are the batch, so the textbook's W [h, x] reads `hx @ W.T`. Without biases,
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,10 @@ from numpy.typing import DTypeLike
 
 import minigrad as mg
 from minigrad.loops.nesting import flatten, unflatten
+from minigrad.models import pytorch
 from minigrad.models.module import Module, check_sizes, uniform
 from minigrad.seeding import generator
-from minigrad.tensors import Tensor, Value, as_tensor
+from minigrad.tensors import Array, Tensor, Value, as_tensor
 
 NONLINEARITIES: dict[str, Any] = {"tanh": mg.tanh, "relu": mg.relu, "identity": lambda a: a}
 
@@ -26,6 +28,8 @@ class Cell(Module):
     """
 
     saves_floats = True  # a time step or a leak is as much a part of the equations as a weight
+    # The gates in PyTorch's order, as (weights, biases). Of two names, the first is the one for x.
+    torch_gates: tuple[tuple[str, str], ...] = ()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, Module):  # a figure then tells gate.weight from candidate.weight
@@ -57,6 +61,17 @@ class Cell(Module):
         parts = [p.astype(x.dtype) if p.dtype.kind == x.dtype.kind == "f" else p for p in parts]
         return self.step(unflatten(parts, nesting), x)[0]
 
+    def torch_state(self) -> dict[str, Array]:
+        """The weights under the keys of PyTorch's cell of this kind, such as weight_ih."""
+        return pytorch.cell_to_torch(self) if self.torch_gates else super().torch_state()
+
+    def load_torch_state(self, arrays: Mapping[str, Value], prefix: str = "") -> None:
+        """Take the `state_dict()` of PyTorch's cell of this kind."""
+        if self.torch_gates:
+            pytorch.cell_from_torch(self, arrays, prefix)
+        else:
+            super().load_torch_state(arrays, prefix)
+
 
 class RNNCell(Cell):
     """S_t = φ(W_x X_t + W_s S_{t-1} + b_1), where φ is "tanh", "relu" or "identity".
@@ -64,6 +79,8 @@ class RNNCell(Cell):
     >>> RNNCell(3, 4)(np.ones((2, 3))).shape
     (2, 4)
     """
+
+    torch_gates = (("W_x W_s", "b_1"),)
 
     def __init__(
         self,
@@ -100,6 +117,8 @@ class LSTMCell(Cell):
     >>> h.shape, C.shape
     ((5, 2), (5, 4))
     """
+
+    torch_gates = ("W_i", "b_i"), ("W_f", "b_f"), ("W_c", "b_c"), ("W_o", "b_o")
 
     def __init__(
         self,
@@ -152,6 +171,8 @@ class GRUCell(Cell):
     >>> GRUCell(3, 4)(np.ones((2, 3))).shape
     (2, 4)
     """
+
+    torch_gates = ("W_r", "b_r"), ("W_z", "b_z"), ("W_nx W_nh", "b_nx b_nh")
 
     def __init__(
         self, input_size: int, hidden_size: int, bias: bool = True, dtype: DTypeLike = np.float32

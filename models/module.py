@@ -142,12 +142,13 @@ def _floats(module: Module) -> dict[str, tuple[Module, str]]:
 
 
 def _converting(module: Module) -> dict[str, Module]:
-    """The layers inside that have a `torch_state` of their own, by the prefix of their keys."""
-    return {
-        f"{path}.": part
-        for path, part in parts_of(module)
-        if path and isinstance(part, Module) and type(part).torch_state is not Module.torch_state
-    }
+    """The outermost parts that have a `torch_state` of their own, by the prefix of their keys."""
+    found: dict[str, Module] = {}
+    for path, part in parts_of(module):
+        own = isinstance(part, Module) and type(part).torch_state is not Module.torch_state
+        if path and own and not path.startswith(tuple(found)):
+            found[f"{path}."] = part
+    return found
 
 
 def parts_of(thing: Any, path: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:

@@ -7,19 +7,26 @@ bias. Where a gate has one bias here, loading adds the two, and saving puts it a
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from minigrad.files.matching import matched
-from minigrad.models.cells import Cell, GRUCell, LSTMCell, RNNCell
+from minigrad.files.matching import as_array, matched
 from minigrad.tensors import Array, Tensor, Value
 
-# The gates in PyTorch's order, as (weights, biases). Of two names, the first is the one for x.
-GATES = {
-    RNNCell: [("W_x W_s", "b_1")],
-    LSTMCell: [("W_i", "b_i"), ("W_f", "b_f"), ("W_c", "b_c"), ("W_o", "b_o")],
-    GRUCell: [("W_r", "b_r"), ("W_z", "b_z"), ("W_nx W_nh", "b_nx b_nh")],
-}
+if TYPE_CHECKING:
+    from minigrad.models.cells import Cell
+
+
+def cell_to_torch(cell: Cell) -> dict[str, Array]:
+    return _pack(cell) | {path: as_array(leaf) for path, leaf in _extras(cell).items()}
+
+
+def cell_from_torch(cell: Cell, arrays: Mapping[str, Value], prefix: str) -> None:
+    arrays = matched(arrays, cell_to_torch(cell), type(cell).__name__, prefix)
+    for path, leaf in _extras(cell).items():
+        leaf.assign(arrays.pop(path))
+    _unpack(cell, arrays)
 
 
 def to_torch(cells: Sequence[Cell], directions: int) -> dict[str, Array]:
@@ -48,7 +55,7 @@ def _pack(cell: Cell) -> dict[str, Array]:
     d_h = (h[0] if isinstance(h, tuple) else h).shape[1]
     rows = []
     for weights, biases in _gates(cell):
-        W, b = [w.value for w in weights], [bias.value for bias in biases]
+        W, b = [w.numpy() for w in weights], [bias.numpy() for bias in biases]
         if len(W) == 1:
             W = [W[0][:, d_h:], W[0][:, :d_h]]
         if len(b) == 1:
@@ -56,14 +63,14 @@ def _pack(cell: Cell) -> dict[str, Array]:
         rows.append(W + b)
     keys = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
     arrays = dict(zip(keys, map(np.concatenate, zip(*rows))))
-    if isinstance(cell, LSTMCell) and cell.W_p is not None:
-        arrays["weight_hr"] = cell.W_p.value.copy()
+    if (projection := _projection(cell)) is not None:
+        arrays["weight_hr"] = as_array(projection)
     return arrays
 
 
 def _unpack(cell: Cell, arrays: dict[str, Array]) -> None:
-    if isinstance(cell, LSTMCell) and cell.W_p is not None:
-        cell.W_p.assign(arrays.pop("weight_hr"))
+    if (projection := _projection(cell)) is not None:
+        projection.assign(arrays.pop("weight_hr"))
     gates = _gates(cell)
     rows = zip(*(np.split(array, len(gates)) for array in arrays.values()))
     for (weights, biases), (W_x, W_h, *b) in zip(gates, rows):
@@ -79,9 +86,19 @@ def _gates(cell: Cell) -> list[tuple[list[Tensor], list[Tensor]]]:
         found = (getattr(cell, name) for name in names.split())
         return [value for value in found if isinstance(value, Tensor)]
 
-    for kind, gates in GATES.items():
-        if isinstance(cell, kind):
-            return [(tensors(weights), tensors(biases)) for weights, biases in gates]
-    raise TypeError(
-        f"PyTorch has no layer like {type(cell).__name__}; use state_dict and load_state_dict"
-    )
+    if not cell.torch_gates:
+        raise TypeError(
+            f"PyTorch has no layer like {type(cell).__name__}; use state_dict and load_state_dict"
+        )
+    return [(tensors(weights), tensors(biases)) for weights, biases in cell.torch_gates]
+
+
+def _projection(cell: Cell) -> Tensor | None:
+    """Only the LSTM, with its four gates, may have one."""
+    return getattr(cell, "W_p", None) if len(cell.torch_gates) == 4 else None
+
+
+def _extras(cell: Cell) -> dict[str, Tensor]:
+    """What a subclass has added, such as peepholes. These keep their own names."""
+    packed = {_projection(cell), *(leaf for W, b in _gates(cell) for leaf in W + b)}
+    return {path: leaf for path, leaf in cell.named_tensors() if leaf not in packed}

@@ -36,7 +36,7 @@ def _advice(given: Collection[str], expected: Collection[str], prefix: str) -> s
     for other in (key.removesuffix(first) for key in given if key.endswith(first)):
         if expected and other != prefix and all(other + key in given for key in expected):
             return f"Pass prefix={other!r}"
-    if any("weight_ih_l0" in key for key in given) and any("cells." in key for key in expected):
+    if any("weight_ih" in key for key in given) and not any("weight_ih" in k for k in expected):
         return "These are PyTorch's keys, which load_torch_state takes"
     return "Build it with the options that they were saved from"
 
@@ -48,8 +48,10 @@ def under(prefix: str, arrays: Mapping[str, Value]) -> dict[str, Value]:
 
 def as_array(value: Value) -> Array:
     """A copy, in C order."""
-    if hasattr(value, "detach"):  # a tensor of ours or of PyTorch's
-        value = (value if isinstance(value, Tensor) else value.detach()).numpy()
+    if isinstance(value, Tensor):
+        value = value.numpy()
+    elif hasattr(value, "detach"):  # PyTorch's
+        value = (value.float() if str(value.dtype) == "torch.bfloat16" else value).detach().numpy()
     return to_array(value)
 
 
