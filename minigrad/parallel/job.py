@@ -25,9 +25,18 @@ T = TypeVar("T")
 
 GRACE = 10.0  # seconds that the others have to save and stop, once a rank has failed
 
-# What the launcher says. MPICH's and Open MPI's give the number of ranks, and plain PMIx does not.
-_LAUNCHED = int(os.environ.get("PMI_SIZE") or os.environ.get("OMPI_COMM_WORLD_SIZE") or 0)
-_IN_A_JOB = _LAUNCHED > 1 or (not _LAUNCHED and "PMIX_RANK" in os.environ)
+
+def _launched() -> int | None:
+    """How many ranks the launcher started, or None if it is plain PMIx, which does not say."""
+    if os.environ.get("MINIGRAD_PARALLEL") == "0":
+        return 1
+    count = os.environ.get("PMI_SIZE") or os.environ.get("OMPI_COMM_WORLD_SIZE")  # MPICH, Open MPI
+    if not count:
+        count = os.environ.get("SLURM_STEP_NUM_TASKS") if "PMIX_RANK" in os.environ else "1"
+    return int(count) if count else None
+
+
+_LAUNCHED = _launched()
 
 
 @dataclass
@@ -106,17 +115,17 @@ def _leave(message: str = "") -> list[_Farewell]:
 @functools.cache
 def _join() -> _Place:
     """Meet the other ranks, if a launcher has started any."""
-    if not _IN_A_JOB:
+    if _LAUNCHED == 1:
         return _here
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise ImportError(
-            "training under mpiexec needs mpi4py and an MPI library: pip install 'minigrad[mpi]' "
-            f"({error})"
+            f"training under mpiexec needs an MPI library and mpi4py ({error}): pip install mpi4py "
+            "threadpoolctl. For each process to train on its own, set MINIGRAD_PARALLEL=0"
         ) from error
     world = MPI.COMM_WORLD.Dup()  # so that a user's own messages never meet ours
-    if _LAUNCHED not in (0, world.size):
+    if _LAUNCHED not in (None, world.size):
         raise ImportError(
             f"mpiexec started {_LAUNCHED} ranks, but mpi4py sees {world.size}; "
             "use the mpiexec of the MPI library that mpi4py loads"
@@ -129,11 +138,13 @@ def _join() -> _Place:
 
 def _report_and_fail(report: Callable[..., Any], *error: Any) -> None:
     report(*error)
-    if _here.size == 1:  # the ranks have not met, and until then MPICH notices only a signal
+    if hasattr(sys, "ps1") or sys.flags.inspect:  # at a prompt, the process lives on
+        return
+    if not _join.cache_info().currsize:  # until the ranks have met, MPICH notices only a signal
         sys.stdout.flush()
         signal.raise_signal(signal.SIGTERM)
     fail()
 
 
-if _IN_A_JOB:
+if _LAUNCHED != 1:
     sys.excepthook = functools.partial(_report_and_fail, sys.excepthook)

@@ -26,7 +26,7 @@ def export_onnx(
     """
     if importlib.util.find_spec("onnx") is None:
         raise ModuleNotFoundError(
-            "export_onnx needs the onnx package, minigrad's extra of that name: pip install onnx",
+            "export_onnx needs the onnx package: pip install onnx",
             name="onnx",
         )
     from minigrad.models.export.networks import graph_of

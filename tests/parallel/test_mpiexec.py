@@ -103,7 +103,7 @@ def test_a_mistake_that_all_ranks_make_is_reported_once():
 def test_without_mpi4py_it_says_what_to_install():
     hidden = "import sys; sys.modules['mpi4py'] = None; import minigrad.__main__"
     status, _, errors = launch(2, "-c", hidden, *TRAIN.split())
-    assert status != 0 and "pip install 'minigrad[mpi]'" in errors and os.listdir() == ["text"]
+    assert status != 0 and "pip install mpi4py" in errors and os.listdir() == ["text"]
 
 
 def test_a_lone_process_never_imports_mpi4py():
@@ -122,3 +122,34 @@ def test_cores_are_shared_once_whether_bound_or_not(mine, others, threads, monke
     monkeypatch.setattr(mg.parallel.cores, "set_num_threads", chosen.append)
     mg.parallel.cores.share_cores(SimpleNamespace(allgather=lambda cores: [cores, *others]))
     assert chosen == [threads]
+
+
+def without_mpi4py(variables, typed):
+    """A session at Python's prompt, with a launcher's variables."""
+    environment = os.environ | dict(pair.split("=") for pair in variables.split())
+    command = [sys.executable, "-ic", "import sys, minigrad as mg; sys.modules['mpi4py'] = None"]
+    return subprocess.run(command, input=typed, env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        "PMIX_RANK=0 SLURM_STEP_NUM_TASKS=1",
+        "PMI_SIZE=1 PMIX_RANK=0",
+        "SLURM_STEP_NUM_TASKS=4",
+        "PMIX_RANK=3 SLURM_STEP_NUM_TASKS=4 MINIGRAD_PARALLEL=0",
+        "PMI_SIZE=4 MINIGRAD_PARALLEL=0",
+    ],
+)
+def test_a_lone_task_or_one_of_a_sweep_needs_no_mpi(variables):
+    typed = "print(mg.parallel.rank(), mg.parallel.size(), sys.excepthook is sys.__excepthook__)\n"
+    assert without_mpi4py(variables, typed).stdout == "0 1 True\n"
+
+
+@pytest.mark.parametrize(
+    "variables",
+    ["PMIX_RANK=0", "PMIX_RANK=0 SLURM_STEP_NUM_TASKS=4", "PMI_SIZE=2 SLURM_STEP_NUM_TASKS=1"],
+)
+def test_a_rank_needs_mpi_and_its_prompt_outlives_an_error(variables):
+    session = without_mpi4py(variables, "typo\nmg.parallel.rank()\nprint('alive')\n")
+    assert session.stdout == "alive\n" and "MINIGRAD_PARALLEL=0" in session.stderr
