@@ -1,5 +1,7 @@
 """A small reverse-mode autograd engine on NumPy, made for recurrent networks."""
 
+import os
+
 from minigrad import compiler as compiler
 from minigrad import derivatives as derivatives
 from minigrad import ops as ops
@@ -64,6 +66,10 @@ from minigrad.ops import (
 from minigrad.seeding import manual_seed
 from minigrad.tensors import Tensor, tensor
 from minigrad.timeline import timelines
+
+# Where Git makes no symlinks, as on Windows, a clone has `models` and `viz` only one folder up.
+if os.path.isfile(os.path.join(__path__[0], "models")):
+    __path__.append(os.path.dirname(__path__[0]))
 
 __version__ = "0.1.0"
 

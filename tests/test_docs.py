@@ -2,7 +2,6 @@
 
 import doctest
 import importlib
-import pkgutil
 import re
 from pathlib import Path
 
@@ -15,7 +14,11 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 OPTIONAL = {"torch", "onnx", "onnxruntime", "mpi4py"}
 MODULES = [
-    m.name for m in pkgutil.walk_packages(mg.__path__, "minigrad.") if "__main__" not in m.name
+    ".".join(["minigrad", *path.with_suffix("").parts]).removesuffix(".__init__")
+    for top in [ROOT / "minigrad", ROOT / "models", ROOT / "viz"]
+    for file in sorted(top.rglob("*.py"))
+    if file.stem != "__main__"
+    for path in [file.relative_to(top if top.name == "minigrad" else ROOT)]
 ]
 
 

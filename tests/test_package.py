@@ -1,6 +1,7 @@
 """The package installs whole, imports little, and its imports run one way."""
 
 import re
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -34,3 +35,21 @@ def test_imports_run_one_way():
         upwards = re.compile(rf"^\s*(from|import) minigrad(\.| import )({above})\b", re.M)
         own = [p for p in sources(folder) if p.parent.name != "cli" and p.stem != "__main__"]
         assert [path for path in own if upwards.search(path.read_text("utf-8"))] == []
+
+
+def test_a_clone_with_no_symlinks_imports_whole(tmp_path):
+    for folder in "minigrad", "models", "viz":
+        links = shutil.ignore_patterns("models", "viz", "__pycache__")
+        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=links)
+    for link in "models", "viz":
+        (tmp_path / "minigrad" / link).write_text(f"../{link}")  # what Git leaves in its place
+    program = "from minigrad import models, viz; print(models.__file__, viz.__file__)"
+    found = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
+    assert found.count(tmp_path.name) == 2
+
+
+def test_no_advice_installs_the_other_project_of_this_name():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    code = [path for top in ("minigrad", "models", "viz", "examples") for path in sources(top)]
+    advice = re.compile(r"minigrad\[|install\W+(-\S+\W+)*minigrad")
+    assert [path for path in pages + code if advice.search(path.read_text("utf-8"))] == []
