@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import io
+import sys
 from collections.abc import Sequence
 
 import minigrad as mg
@@ -13,6 +15,10 @@ COMMANDS = ["tour", "draw", "train", "sample"]  # the names of the modules, in t
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return the exit status. A user's mistake gets one line, no traceback."""
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):  # Windows gives a pipe a code page of 256 letters
+            encoding = stream.encoding if stream.isatty() else "utf-8"
+            stream.reconfigure(encoding=encoding, errors="backslashreplace")
     parser = argparse.ArgumentParser(
         prog="minigrad", description="Draw, explore and train recurrent networks."
     )

@@ -14,9 +14,11 @@ from typing import Any
 import numpy as np
 
 import minigrad as mg
+from minigrad.cli.limits import check_range
+from minigrad.files import check_writable
 from minigrad.tensors import Value
 
-MOST_STEPS, MOST_LAYERS = 100_000, 8
+MOST = {"steps": 100_000, "layers": 8, "input_size": 100_000, "hidden_size": 4096}
 NOT_THE_USERS = {"minigrad", "numpy", *sys.stdlib_module_names}
 
 
@@ -43,9 +45,11 @@ def run(arguments: argparse.Namespace) -> None:
     from minigrad import viz
     from minigrad.models.ready.model import CELLS
 
-    what, steps = arguments.what, arguments.steps
-    if not 1 <= steps <= MOST_STEPS:
-        raise ValueError(f"--steps is from 1 to {MOST_STEPS:,}, not {steps}")
+    what = arguments.what
+    for name, most in MOST.items():
+        check_range(f"--{name.replace('_', '-')}", getattr(arguments, name), 1, most)
+    if arguments.output:
+        check_writable(arguments.output)
     mg.manual_seed(0)
     file, _, name = what.rpartition(":")
     if what.lower() in CELLS:
@@ -73,8 +77,6 @@ def _noise(*shape: int) -> Value:
 def _run_cell(cell: Any, arguments: argparse.Namespace) -> Value:
     from minigrad.models import Linear, Recurrent
 
-    if not 1 <= arguments.layers <= MOST_LAYERS:
-        raise ValueError(f"--layers is from 1 to {MOST_LAYERS}, not {arguments.layers}")
     sizes = arguments.input_size, arguments.hidden_size, arguments.layers
     # In float64 a vanishing gradient is still a number after a thousand steps.
     layer = Recurrent(cell, *sizes, bidirectional=arguments.bidirectional, dtype=np.float64)

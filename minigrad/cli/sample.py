@@ -7,6 +7,7 @@ import unicodedata
 from typing import Any
 
 import minigrad as mg
+from minigrad.cli.limits import check_range
 
 
 def add_to(commands: Any) -> None:
@@ -25,6 +26,8 @@ def add_to(commands: Any) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from minigrad.models import LanguageModel
 
+    check_range("--length", arguments.length, 0, 10_000_000)
+    check_range("--seed", arguments.seed, 0)
     model = LanguageModel.load(arguments.model)
     if not model.facts["characters"]:
         raise ValueError(f"{arguments.model} learnt a list of tokens; call its generate in Python")

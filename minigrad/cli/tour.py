@@ -7,7 +7,8 @@ import webbrowser
 from pathlib import Path
 from typing import Any
 
-from minigrad.files import check_writable
+from minigrad.cli.limits import check_range
+from minigrad.files import check_writable, write_atomically
 
 
 def add_to(commands: Any) -> None:
@@ -27,10 +28,9 @@ def run(arguments: argparse.Namespace) -> None:
     from minigrad.viz import tour
 
     path: Path = arguments.output
-    if arguments.seed < 0:
-        raise ValueError(f"--seed must be 0 or more, not {arguments.seed}")
+    check_range("--seed", arguments.seed, 0)
     check_writable(path)
-    path.write_text(tour.page(arguments.seed, progress=True), "utf-8")
+    write_atomically(path, tour.page(arguments.seed, progress=True).encode())
     print(f"Wrote {path}. Open it in a browser.")
     if arguments.open:
         webbrowser.open(path.resolve().as_uri())

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import minigrad as mg
+from minigrad.cli.limits import check_range
 from minigrad.files import check_writable
 
 # Each is (keyword, flag, type, help). The defaults are LanguageModel's.
@@ -26,6 +27,13 @@ RUN_OPTIONS = [
     ("batch_size", "--batch", int, "windows in each update (32)"),
     ("lr", "--lr", float, "the highest learning rate (0.01)"),
 ]
+MOST = {
+    "hidden_size": 16_384,
+    "num_layers": 100,
+    "embedding_size": 16_384,
+    "window": 100_000,
+    "batch_size": 100_000,
+}
 
 
 def add_to(commands: Any) -> None:
@@ -52,6 +60,10 @@ def run(arguments: argparse.Namespace) -> int:
         values = {keyword: getattr(arguments, keyword) for keyword, *_ in options}
         return {keyword: value for keyword, value in values.items() if value is not None}
 
+    for keyword, flag, *_ in MODEL_OPTIONS + RUN_OPTIONS:
+        if keyword in MOST:
+            check_range(flag, getattr(arguments, keyword), 1, MOST[keyword])
+    check_range("--seed", arguments.seed, 0)
     first = mg.parallel.rank() == 0  # under mpiexec, it alone prints and saves
     text = _read(arguments.file, arguments.encoding)
     path = mg.parallel.broadcast(_destination(arguments) if first else Path())

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
+
 from minigrad.files.matching import as_array
-from minigrad.files.writing import FilePath, write_atomically
+from minigrad.files.writing import FilePath, check_regular, write_atomically
 from minigrad.tensors import Array, Value
 
 FORMAT = 1
 _FORMAT_KEY = "minigrad_format"
+
+# NumPy's codes for safetensors' dtypes. It has no bfloat16, so those are read as bits.
+_DTYPES = {"BOOL": "?", "BF16": "<u2", "F16": "<f2", "F32": "<f4", "F64": "<f8", "C64": "<c8"}
+_DTYPES |= {f"{kind}{8 * n}": f"<{kind.lower()}{n}" for kind in "IU" for n in (1, 2, 4, 8)}
 
 
 def save(
@@ -39,30 +46,38 @@ def save(
 
 
 def load(path: FilePath) -> dict[str, Array]:
-    """The arrays in a safetensors file, whoever wrote it."""
+    """The arrays in a safetensors file, whoever wrote it. bfloat16 is widened to float32."""
     return read(path)[0]
 
 
 def read(path: FilePath) -> tuple[dict[str, Array], dict[str, str]]:
     """The arrays in a file, and its metadata."""
-    from safetensors import SafetensorError, safe_open
+    from safetensors import SafetensorError, deserialize
 
-    Path(path).open("rb").close()  # Python's errors name the file and the cause
+    check_regular(path)
+    contents = Path(path).read_bytes()
     try:
-        with safe_open(path, framework="numpy") as file:
-            metadata = file.metadata() or {}
-            arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+        entries = dict(deserialize(contents))  # type: ignore[no-untyped-call]
     except SafetensorError as error:
         raise ValueError(
             f"{path} is cut short, or is not a safetensors file ({error}). Pickles, such as "
             "torch.save writes, are never opened: save with mg.save or safetensors"
         ) from error
-    except TypeError as error:
-        raise ValueError(f"{path} has a dtype that NumPy lacks ({error}); use float32") from error
+    header = contents[8 : 8 + int.from_bytes(contents[:8], "little")]
+    metadata = json.loads(header).get("__metadata__") or {}
     version = metadata.get(_FORMAT_KEY, str(FORMAT))
     if version != str(FORMAT):
         raise ValueError(
             f"{path} is in format {version}, and this release reads format {FORMAT}; "
             "upgrade minigrad"
         )
-    return arrays, metadata
+    return {key: _array(f"{key} in {path}", **entries[key]) for key in sorted(entries)}, metadata
+
+
+def _array(label: str, dtype: str, shape: list[int], data: bytearray) -> Array:
+    if dtype not in _DTYPES:
+        raise ValueError(f"{label} has the dtype {dtype}, which NumPy lacks; save it as float32")
+    array = np.frombuffer(data, _DTYPES[dtype])
+    if dtype == "BF16":  # the upper half of a float32
+        array = (array.astype(np.uint32) << 16).view(np.float32)
+    return array.reshape(shape)

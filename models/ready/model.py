@@ -118,12 +118,8 @@ class ReadyModel(Module):
             self.run = Run(self, plan, so_far)
         self.run.plan = replace(plan, steps=plan.steps or task.steps)
         first = parallel.rank() == 0
-
-        def save() -> None:
-            if first and path is not None:
-                self.save(path)
-
-        self.run.train(task, save, progress and first)
+        with files.checkpoints(path if first else None, self.save) as save:
+            self.run.train(task, save, progress and first)
         parallel.gather(None)  # no rank goes on until the file is there
         return self
 

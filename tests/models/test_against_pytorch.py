@@ -175,3 +175,64 @@ def test_a_whole_model_moves_in_one_call():
     tokens = tokens.numpy()
     assert_allclose(run(ours), expected, atol=1e-6)
     assert_allclose(returned, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("kind", ["RNNCell", "LSTMCell", "GRUCell"])
+def test_a_cell_moves_alone_and_inside_a_model(kind, bias):
+    def whole(nn, **options):
+        model = nn.Module()
+        model.cell, model.rnn = getattr(nn, kind)(3, 4, bias, **options), nn.GRU(3, 2, **options)
+        return model
+
+    def two_steps(cell):
+        state = cell(x, cell(x))
+        return state[1] if kind == "LSTMCell" else state
+
+    x = torch.linspace(-1, 1, 6).double().reshape(2, 3)
+    ours, theirs, back = whole(models, dtype=float), whole(torch.nn), whole(torch.nn)
+    alone = whole(models, dtype=float).cell
+    with pytest.raises(ValueError, match="load_torch_state"):
+        alone.load_state_dict(theirs.cell.state_dict())
+    alone.load_torch_state(theirs.cell.double().state_dict())
+    ours.load_torch_state(theirs.state_dict())
+    assert list(alone.torch_state()) == list(theirs.cell.state_dict())
+    back.double().load_state_dict({k: torch.from_numpy(a) for k, a in ours.torch_state().items()})
+    expected, returned = two_steps(theirs.cell), two_steps(back.cell)
+    x = x.numpy()
+    for cell in alone, ours.cell:
+        close(two_steps(cell), expected)
+        close(two_steps(cell), returned)
+
+
+def test_cells_of_your_own_keep_their_own_keys():
+    class Peephole(models.LSTMCell):
+        def __init__(self):
+            super().__init__(3, 4)
+            self.peep = models.uniform(4, 4)
+
+    class Outer(models.Cell):
+        def __init__(self):
+            self.inner, self.gain = Peephole(), models.uniform(4, 4)
+
+    first, second = Outer(), Outer()
+    inner = [f"inner.{key}" for key in torch.nn.LSTMCell(3, 4).state_dict()]
+    assert list(first.torch_state()) == ["gain", *inner, "inner.peep"]
+    second.load_torch_state(first.torch_state())
+    np.testing.assert_equal(second.state_dict(), first.state_dict())
+
+
+def test_bfloat16_is_widened_and_narrower_floats_are_refused(tmp_path):
+    from safetensors.torch import save_file
+
+    every = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16).reshape(256, 256)
+    arrays = {"every": every, "one": every[5, 5].clone(), "none": every[:0].clone()}
+    save_file(arrays, tmp_path / "file")
+    for key, array in mg.load(tmp_path / "file").items():
+        np.testing.assert_array_equal(array, arrays[key].float().numpy(), strict=True)
+    ours, theirs = models.Linear(2, 3), torch.nn.Linear(2, 3).bfloat16()
+    ours.load_torch_state(theirs.state_dict())
+    close(ours.weight, theirs.weight.float())
+    save_file({"w": torch.ones(2).to(torch.float8_e4m3fn)}, tmp_path / "file")
+    with pytest.raises(ValueError, match=r"w in .*file has the dtype F8_E4M3.*float32"):
+        mg.load(tmp_path / "file")

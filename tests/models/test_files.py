@@ -61,3 +61,11 @@ def test_a_failed_save_leaves_nothing_behind(path):
     with pytest.raises(OSError, match="folder"):
         mg.save(folder, {"a": [1.0]})
     assert set(path.parent.iterdir()) == {path, folder} and "old" in mg.load(path)
+
+
+@pytest.mark.parametrize("code", "?bBhHiIqQefd")
+def test_each_dtype_comes_back_writable(path, code):
+    mg.save(path, {"a": np.arange(3).astype(code)})
+    loaded = mg.load(path)["a"]
+    np.testing.assert_array_equal(loaded, np.arange(3).astype(code), strict=True)
+    assert loaded.flags.writeable

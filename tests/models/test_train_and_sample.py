@@ -1,4 +1,8 @@
+import io
+import itertools
+import os
 import re
+import sys
 import unicodedata
 from pathlib import Path
 
@@ -88,6 +92,18 @@ def test_accents_typed_as_two_characters_train_as_one(run):
         (b"", "train text.txt --encoding klingon", "klingon"),
         (b"", "train missing.txt", "missing.txt"),
         (b"", "train text.txt -o no/folder", "cannot write"),
+        (b"", "train text.txt -o file/model", "cannot write"),
+        (b"", "train text.txt -o . --force", "not a regular file"),
+        (b"", f"train text.txt -o {'long' * 99}", "cannot write"),
+        (b"", "tour -o file/tour.html", "cannot write"),
+        (b"", "draw lstm -o file/lstm.svg", "cannot write"),
+        (b"", "train text.txt --layers 100000", "--layers is from 1 to 100,"),
+        (b"", "train text.txt --hidden 1000000", "--hidden"),
+        (b"", "train text.txt --embedding 0", "--embedding"),
+        (b"", "train text.txt --batch 1000000000", "--batch"),
+        (b"", "train text.txt --seed -1", "--seed is 0 or more"),
+        (b"", "sample file --length 99999999999", "--length"),
+        (b"", "draw lstm --hidden-size 100000", "--hidden-size"),
         (b"", "train text.txt -o text.txt --force", "the text itself"),
         (b"", f"train text.txt {SMALL} --lr 1e9", "diverged"),
         (b"junk", "train text.txt -o file --resume", "safetensors"),
@@ -98,3 +114,48 @@ def test_a_mistake_gets_one_line(run, contents, command, message):
     Path("file").write_bytes(contents)
     status, out, err = run(command)
     assert (status, out) == (1, "") and message in err and err.count("\n") == 1
+
+
+def test_a_pipe_gets_utf_8_whatever_its_code_page(run, monkeypatch):
+    for name in "stdout", "stderr":
+        monkeypatch.setattr(sys, name, io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
+    assert run(f"train text.txt -o 雪 {SMALL}")[0] == run("sample 雪 --prompt Жé")[0] == 0
+    assert run("sample 雨")[0] == 1
+    assert re.search("(?s)saved 雪.*Жé", sys.stdout.buffer.getvalue().decode())
+    assert "雨" in sys.stderr.buffer.getvalue().decode()
+
+
+@pytest.fixture
+def hold(monkeypatch):
+    """Makes "model" refuse its next so many replacements, as Windows does while it is open."""
+
+    def hold(tries):
+        def replace(draft, target, real=os.replace):
+            if Path(target).name == "model" and next(calls) < tries:
+                raise PermissionError(13, "Access is denied")
+            real(draft, target)
+
+        calls = itertools.count()
+        monkeypatch.setattr(os, "replace", replace)
+
+    monkeypatch.setattr("minigrad.files.writing.PAUSES", (0, 0, 0))
+    return hold
+
+
+@pytest.mark.parametrize(("tries", "warnings"), [(3, 0), (9, 1)])
+def test_a_run_outlives_a_reader_of_its_file(run, hold, recwarn, tries, warnings):
+    run(f"train text.txt -o unheld {SMALL}")
+    hold(tries)
+    assert run(f"train text.txt -o model {SMALL}")[0] == 0
+    assert sum("open elsewhere" in str(warning.message) for warning in recwarn) == warnings
+    assert_equal(mg.load("model"), mg.load("unheld"))
+    assert sorted(os.listdir()) == ["model", "text.txt", "unheld"]
+
+
+def test_a_run_whose_file_is_held_to_the_end_is_kept_beside_it(run, hold):
+    run(f"train text.txt -o unheld {SMALL}")
+    hold(10**6)
+    with pytest.warns(UserWarning, match="open elsewhere"):
+        status, _, err = run(f"train text.txt -o model {SMALL}")
+    assert status == 1 and len(os.listdir()) == 3
+    assert_equal(mg.load(err.split()[-1]), mg.load("unheld"))
