@@ -37,9 +37,10 @@ def gradcheck(
 ) -> bool:
     """True if the derivatives of `f` up to `order` are right at `inputs`. Raises if they are not.
 
-    `inputs` holds arrays, tensors and modules. `f` is called with as many as it takes, and may
-    close over the rest. If `f` is a module, its parameters are checked too. Integers, and tensors
-    that need no gradient, are held fixed. All is computed in float64, and put back afterwards.
+    `inputs` holds arrays, tensors and modules, in a dict if errors are to name them. `f` is called
+    with as many as it takes, and may close over the rest. If `f` is a module, its parameters are
+    checked too. Integers, and tensors that need no gradient, are held fixed. All is computed in
+    float64, and put back afterwards.
 
     >>> mg.gradcheck(lambda W, x: mg.tanh(W @ x), [np.eye(2), np.ones(2)], order=2)
     True
@@ -47,10 +48,12 @@ def gradcheck(
     if order < 1:
         raise ValueError(f"order must be 1 or more, not {order}")
     alone = isinstance(inputs, Tensor | np.ndarray | np.generic | float) or _is_module(inputs)
-    given = [inputs] if alone else list(inputs)
+    if not isinstance(inputs, dict):
+        inputs = {f"input {i}": x for i, x in enumerate([inputs] if alone else inputs)}
+    given = list(inputs.values())
     own = [_as_leaf(x) for x in given]
     arguments = _arguments(f, given, own)
-    leaves = _leaves(f, own)
+    leaves = _leaves(f, dict(zip(inputs, own)))
     checked = [(label, x) for label, x in leaves if x.requires_grad] or leaves
     if not checked:
         raise ValueError("gradcheck needs an input of floats, and got none; write 1.0 for 1")
@@ -60,14 +63,14 @@ def gradcheck(
 
     with ExitStack() as restore, switched("grad", True):
         for _, x in leaves:
-            _widen(x, restore)
+            widen(x, restore)
         for _, x in checked:
             x.requires_grad = True
         # A float32 layer that f closes over would round the nudges away.
         for node in history(y for _, y in function()):
             for x in node.inputs:
                 if isinstance(x, Tensor) and x.node is None and x.dtype in (np.float16, np.float32):
-                    _widen(x, restore)
+                    widen(x, restore)
         check = _Check(function, checked, 1, rtol, atol)
         for _ in range(order - 1):
             check = check.run().of_gradients()
@@ -129,7 +132,10 @@ class _Check:
             return [(f"the gradient of {label}", g) for label, g in zip(labels, found)]
 
         leaves = [*self.leaves, ("the incoming gradient", weights)]
-        return _Check(gradients, leaves, self.order + 1, self.rtol, self.atol)
+        try:
+            return _Check(gradients, leaves, self.order + 1, self.rtol, self.atol)
+        except TypeError as error:  # a rule in NumPy's functions, which now gets tensors
+            raise GradcheckError(f"{_right_up_to(self.order)}. {error}") from error
 
     def _direction(self, size: int) -> Array:
         return np.copysign(self.random.uniform(0.5, 1.5, size), self.random.normal(size=size))
@@ -196,8 +202,15 @@ class _Check:
         if any(y.dtype != np.float64 for _, y in self.outputs):
             return "f rounds to a narrower float, which spoils finite differences: remove the cast"
         if self.order > 1:
-            return "A rule may leave the graph: write it in operators and minigrad's ops"
+            return _right_up_to(self.order - 1)
         return "A rule is wrong, a gradient is cut (.detach(), .numpy()), or f has a kink here"
+
+
+def _right_up_to(order: int) -> str:
+    return (
+        f"The rules are right up to order {order} only; if that is enough, pass order={order}. "
+        "One may leave the graph: write it in operators and minigrad's ops"
+    )
 
 
 def _is_module(x: Value) -> bool:
@@ -237,10 +250,10 @@ def _arguments(f: Callable[..., Any], given: Sequence[Value], own: Sequence[Valu
     )
 
 
-def _leaves(f: Any, inputs: Sequence[Value]) -> Labelled:
+def _leaves(f: Any, inputs: dict[str, Value]) -> Labelled:
     """Each float tensor among the inputs and their parameters, once, with what to call it."""
     found: dict[Tensor, str] = {}
-    for owner, x in [*((f"input {i}", x) for i, x in enumerate(inputs)), ("f", f)]:
+    for owner, x in [*inputs.items(), ("f", f)]:
         if isinstance(x, Tensor):
             found.setdefault(x, owner)
         elif _is_module(x) or type(x) in (tuple, list):
@@ -249,13 +262,13 @@ def _leaves(f: Any, inputs: Sequence[Value]) -> Labelled:
                 if isinstance(part, Tensor):
                     found.setdefault(part, f"{kind} {i} of {owner}")
     return [
-        (label if x.name is None else f"{label} ({x.name})", x)
+        (label if x.name in (None, label) else f"{label} ({x.name})", x)
         for x, label in found.items()
         if x.dtype.kind == "f"
     ]
 
 
-def _widen(x: Tensor, restore: ExitStack) -> None:
+def widen(x: Tensor, restore: ExitStack) -> None:
     """Make x float64 until `restore` gives back the very array, which older graphs rely on."""
     for name in ("value", "requires_grad"):
         restore.callback(setattr, x, name, getattr(x, name))

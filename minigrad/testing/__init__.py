@@ -5,7 +5,8 @@
 >>> check_op(sinh, reference=np.sinh)
 """
 
-from minigrad.testing.properties import check_call, check_cell, check_op
+from minigrad.testing.cells import check_cell
+from minigrad.testing.properties import check_call, check_op
 from minigrad.testing.strategies import (
     arrays,
     axes,

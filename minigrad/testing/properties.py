@@ -1,4 +1,4 @@
-"""What must hold of any op and any cell, each as one call."""
+"""What must hold of any op, as one call."""
 
 from __future__ import annotations
 
@@ -9,15 +9,12 @@ from typing import Any
 import numpy as np
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from hypothesis.strategies import DataObject, SearchStrategy
+from hypothesis.strategies import SearchStrategy
 
 from minigrad.checking import gradcheck
-from minigrad.derivatives import pull_back
 from minigrad.graph import Op
-from minigrad.loops.nesting import flatten, unflatten
-from minigrad.loops.scan import scan
-from minigrad.modes import eager
-from minigrad.tensors import Array, Shape, Tensor, Value, as_tensor, tensor
+from minigrad.loops.nesting import flatten
+from minigrad.tensors import Shape, Tensor, Value, as_tensor, tensor
 from minigrad.testing.strategies import arrays, broadcastable_arrays
 
 Function = Callable[..., Any]
@@ -36,7 +33,7 @@ def check_op(
     each = [arrays(x) if isinstance(x, tuple) else x for x in inputs]
     examples = st.tuples(*each) if each else broadcastable_arrays(_count_inputs(f))
 
-    @_unhurried
+    @unhurried
     @given(examples)
     def holds(inputs: Sequence[Value]) -> None:
         check_call(f, inputs, reference, order)
@@ -76,50 +73,9 @@ def check_call(
         gradcheck(f, _with_gradients(f, leaves), order)
 
 
-def check_cell(cell: Function, order: int = 1, **options: Any) -> None:
-    """Check `cell(input_size, hidden_size, **options)` over generated sizes, weights and states.
-
-    Its gradients through time pass `gradcheck`, and its compiled loop equals the plain one.
-    """
-    sizes = st.integers(1, 3)
-
-    @_unhurried
-    @given(sizes, sizes.map(lambda n: n + 1), sizes, sizes, st.data())
-    def holds(input_size: int, hidden_size: int, batch: int, steps: int, data: DataObject) -> None:
-        def leaf(value: Array) -> Tensor:
-            return tensor(value, requires_grad=True)
-
-        own = cell(input_size, hidden_size, **options)
-        for weight in own.parameters():  # a weight that starts at 0 or 1 would hide mistakes
-            weight.value = data.draw(arrays(weight.shape, -0.8, 0.8))
-        parts, nesting = flatten(own.initial_state(batch))
-        state = [
-            leaf(s.value + data.draw(arrays(s.shape, 0, 0.5))) if s.dtype.kind == "f" else s
-            for s in parts
-        ]
-        xs = leaf(data.draw(arrays((steps, batch, input_size))))
-        leaves = [x for x in (xs, *state, *own.parameters()) if x.requires_grad]
-
-        def run() -> list[Tensor]:
-            return flatten(scan(own.step, unflatten(state, nesting), xs))[0]
-
-        def results() -> list[Tensor]:
-            outputs = run()
-            loss = sum((y * y).sum() for y in outputs if y.requires_grad)
-            return outputs + pull_back(as_tensor(loss), leaves, None)
-
-        with eager():
-            plain = results()
-        for y, expected in zip(results(), plain, strict=True):
-            _assert_close(y, expected, "the compiled loop differs from the plain one")
-        gradcheck(run, leaves, order)
-
-    holds()
-
-
-def _unhurried(test: Callable[[], None]) -> Callable[[], None]:
+def unhurried(test: Callable[[], None], **changes: Any) -> Callable[[], None]:
     """The current profile, without its clocks: an example may have to compile."""
-    return settings(deadline=None, suppress_health_check=list(HealthCheck))(test)
+    return settings(deadline=None, suppress_health_check=list(HealthCheck), **changes)(test)
 
 
 def _count_inputs(f: Function) -> int:
@@ -140,8 +96,12 @@ def _parts(result: Any) -> list[Tensor]:
     return flatten(tuple(result) if isinstance(result, list) else result)[0]
 
 
+def tolerances(y: Tensor) -> tuple[float, float]:
+    """The relative and the absolute error that rounding explains."""
+    return (1e-10, 1e-12) if y.dtype.itemsize == 8 else (1e-5, 1e-7)
+
+
 def _assert_close(actual: Tensor, expected: Tensor, message: str) -> None:
-    tolerance = 1e-10 if actual.dtype.itemsize == 8 else 1e-5
     np.testing.assert_allclose(
-        actual.value, expected.value, tolerance, tolerance / 100, err_msg=message, strict=True
+        actual.value, expected.value, *tolerances(actual), err_msg=message, strict=True
     )

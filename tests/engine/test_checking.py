@@ -1,16 +1,14 @@
 """`gradcheck` and `minigrad.testing` catch what is wrong, pass what is right, and tidy up."""
 
 import contextlib
-import functools
 
 import numpy as np
 import pytest
-from hypothesis import Phase, settings
 from numpy.testing import assert_array_equal
 
 import minigrad as mg
-from minigrad.models import Linear, RNNCell
-from minigrad.testing import arrays, check_call, check_cell, check_op
+from minigrad.models import Linear
+from minigrad.testing import arrays, check_call, check_op
 
 X = np.array([[0.3, -1.2], [0.8, 1.7]])
 
@@ -198,15 +196,3 @@ def test_check_op_finds_a_wrong_value_and_a_wrong_rule():
 def test_check_call_finds_mutation_and_aliasing(rule, message):
     with pytest.raises(AssertionError, match=message):
         check_call(mg.graph.Op("exp", np.exp, rule), [X])
-
-
-def test_check_cell_finds_a_cut_in_time(monkeypatch):
-    no_shrinking = functools.partial(settings, phases=[Phase.generate])
-    monkeypatch.setattr("minigrad.testing.properties.settings", no_shrinking)
-
-    class Forgetful(RNNCell):
-        def step(self, S, x):
-            return super().step(S.detach(), x)
-
-    with pytest.raises(mg.GradcheckError), mg.eager():
-        check_cell(Forgetful)
