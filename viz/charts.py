@@ -144,7 +144,10 @@ def training_curves(
     """The loss at each update, for one run or for several by label.
 
     A run is a list of numbers, or of (update, number) pairs, as for an occasional validation loss.
+    A ready model's `history` is such a dict of runs.
     """
+    if isinstance(losses, Mapping) and not losses:
+        raise ValueError("there are no losses to draw; a model has a history once it has trained")
     runs = losses.items() if isinstance(losses, Mapping) else [("", losses)]
     return line_chart([(str(label), run) for label, run in runs], "update", ylabel, log=log)
 

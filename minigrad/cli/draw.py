@@ -43,7 +43,7 @@ def add_to(commands: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from minigrad import viz
-    from minigrad.models.ready.model import CELLS
+    from minigrad.models.ready.options import CELLS
 
     what = arguments.what
     for name, most in MOST.items():

@@ -32,10 +32,11 @@ def classifier(g: Graph, model: SequenceClassifier, takes: Takes) -> list[Wire]:
 
 
 def regressor(g: Graph, model: SequenceRegressor, takes: Takes) -> list[Wire]:
-    scale = model.target_scale
+    scale = model.facts["target_scale"]
     x, level = _window(g, model, takes) if model.facts["series"] else (_encoded(g, model), None)
     answer, state = _answer(g, model, x, takes)
     y = g.op("Add", g.op("Mul", g.wire(answer, float), scale.spread), scale.mean)
+    y = g.op("Min", g.op("Max", y, scale.low), scale.high)
     y = g.wire(y if level is None else g.op("Add", y, level), answer.dtype)
     scalar = model.facts["scalar"]
     y = g.op("Squeeze", y, [1]).shaped("batch") if scalar else y.shaped(*answer.shape)
@@ -84,8 +85,10 @@ def _measurements(g: Graph, model: Summarizing) -> Wire:
 
 
 def _scaled(g: Graph, model: Summarizing, x: Wire) -> Wire:
-    layer = model.recurrent
-    x = g.op("Div", g.op("Sub", x, model.scale.mean), model.scale.spread)
+    layer, scale = model.recurrent, model.facts["scale"]
+    stray = g.op("Or", g.op("Less", x, scale.low), g.op("Greater", x, scale.high))
+    x = g.op("Where", stray, scale.mean, x)
+    x = g.op("Div", g.op("Sub", x, scale.mean), scale.spread)
     return g.wire(x, layer.dtype).shaped("steps", "batch", layer.input_size)
 
 

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from minigrad.tensors import Array, Tensor, Value
+from minigrad.tensors import Array
+
+UNBOUNDED = sys.float_info.max  # JSON has no infinity
 
 
 class Vocabulary:
@@ -19,7 +22,10 @@ class Vocabulary:
     """
 
     def __init__(self, tokens: Iterable[Hashable]) -> None:
-        distinct = {_plain(token) for token in set(tokens)}
+        try:
+            distinct = {_plain(token) for token in set(tokens)}
+        except TypeError as error:
+            raise ValueError(f"tokens are strings, numbers or tuples of them: {error}") from error
         self.tokens: list[Any] = sorted(distinct, key=lambda token: (type(token).__name__, token))
         self.numbers = {token: number for number, token in enumerate(self.tokens)}
         self.unknown = len(self.tokens)
@@ -42,49 +48,74 @@ def _plain(token: Any) -> Any:
 
 
 class Scale(NamedTuple):
-    """Brings each feature to a mean of 0 and a spread of 1, and back."""
+    """Brings each feature to a mean of 0 and a spread of 1, and back.
+
+    A feature that hardly varied in training has bounds, beyond which it reads as its mean: the
+    network knows nothing of such values, and once scaled they would drown the other features.
+    """
 
     mean: tuple[float, ...]
     spread: tuple[float, ...]
+    low: tuple[float, ...] = (-UNBOUNDED,)
+    high: tuple[float, ...] = (UNBOUNDED,)
 
     @classmethod
-    def of(cls, rows: Array) -> Self:
-        spread = np.where(np.ptp(rows, axis=0) > 0, rows.std(axis=0), 1)
-        return cls(tuple(rows.mean(axis=0).tolist()), tuple(spread.tolist()))
+    def of(cls, rows: Array, values: Array | None = None) -> Self:
+        """If `rows` are differences, `values` are the numbers that they were taken from."""
+        values = rows if values is None else values
+        span, steady = np.ptp(rows, axis=0), _varies_by_rounding_alone(values)
+        quiet = (span <= 0.01 * np.abs(values).max(axis=0)) & (len(span) > 1)
+        margin = np.where(steady | quiet, span, UNBOUNDED)
+        spread = np.where(steady, 1, rows.std(axis=0))
+        parts = rows.mean(axis=0), spread, rows.min(axis=0) - margin, rows.max(axis=0) + margin
+        return cls(*(tuple(part.tolist()) for part in parts))
 
-    def encode(self, rows: Array, what: str) -> Array:
-        if rows.shape[-1] != len(self.mean):
-            raise ValueError(
-                f"{what} has {rows.shape[-1]} features, but the model takes {len(self.mean)}"
-            )
-        return np.asarray((rows - self.mean) / self.spread)
+    def widened(self, other: Scale) -> Self:
+        low, high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
+        return self._replace(low=tuple(low.tolist()), high=tuple(high.tolist()))
+
+    def encode(self, rows: Array) -> Array:
+        known = (self.low <= rows) & (rows <= self.high)
+        return np.where(known, (rows - self.mean) / self.spread, 0)
 
     def decode(self, rows: Array) -> Array:
-        return np.asarray(rows * self.spread + self.mean)
+        return np.asarray(np.clip(rows * self.spread + self.mean, self.low, self.high))
 
 
-def measurements(data: Value, what: str) -> Array:
-    """`data`, of shape (n,) or (n, features), as finite float64 of shape (n, features)."""
-    try:
-        rows = np.asarray(data.numpy() if isinstance(data, Tensor) else data, np.float64)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{what} must be an array of numbers: {error}") from error
-    if rows.ndim not in (1, 2) or rows.size == 0:
-        raise ValueError(f"{what} must be (n,) or (n, features) and not empty, but is {rows.shape}")
-    rows = rows.reshape(len(rows), -1)
-    if (gaps := np.flatnonzero(~np.isfinite(rows).all(axis=1))).size:
-        where = ", ".join(map(str, gaps[:8])) + (", ..." if len(gaps) > 8 else "")
-        raise ValueError(
-            f"{what} holds NaN or infinity in {len(gaps)} of {len(rows)} rows, at index {where}; "
-            "fill them first (np.interp, or pandas' interpolate) or drop them"
-        )
-    return rows
+@np.errstate(over="ignore")
+def _varies_by_rounding_alone(rows: Array) -> Array:
+    was_float32 = (rows == rows.astype(np.float32)).all(axis=0) & (rows % 1).any(axis=0)
+    rounding = np.where(was_float32, 5e-7, 1e-12) * np.abs(rows).max(axis=0)
+    return np.asarray(np.ptp(rows, axis=0) <= rounding)
 
 
-def padded(sequences: list[Array]) -> tuple[Array, Array]:
-    """One array (steps, batch, ...) with zeros after each sequence's end, and the lengths."""
+def restored(name: str, fact: Any) -> Any:
+    """A fact about the data, from its JSON in a model file."""
+    fact = _as_tuples(fact)
+    if name.endswith("scale"):
+        fact = Scale(*fact)
+        mean, spread, low, high = np.broadcast_arrays(*fact)
+        sound = bool(np.all(np.isfinite(mean + spread) & (spread > 0) & (low <= high)))
+    elif name in ("tokens", "classes"):
+        sound = len(fact) > 0 and fact == tuple(Vocabulary(fact).tokens)
+    elif name.endswith("names"):
+        sound = fact is None or fact == tuple(map(str, fact))
+    else:
+        sound = isinstance(fact, bool)
+    if not sound:
+        raise ValueError(f"its description of the data is damaged, at {name!r}")
+    return fact
+
+
+def _as_tuples(value: Any) -> Any:
+    """JSON gives tuples back as lists, which cannot be tokens."""
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
+
+
+def padded(sequences: list[Array]) -> tuple[Array, Array | None]:
+    """One array (steps, batch, ...) with zeros after each end, and the lengths if they differ."""
     lengths = np.array([len(sequence) for sequence in sequences])
     batch = np.zeros((lengths.max(), len(lengths), *sequences[0].shape[1:]), sequences[0].dtype)
     for row, sequence in enumerate(sequences):
         batch[: len(sequence), row] = sequence
-    return batch, lengths
+    return batch, lengths if np.ptp(lengths) else None

@@ -14,8 +14,10 @@ import minigrad as mg
 from minigrad.loops.nesting import flatten
 from minigrad.models.module import check_sizes
 from minigrad.models.ready.encoding import Vocabulary
-from minigrad.models.ready.model import CellKind, ReadyModel
-from minigrad.models.ready.training import Carried, Outcome, Plan, Task
+from minigrad.models.ready.model import ReadyModel
+from minigrad.models.ready.options import CellKind
+from minigrad.models.ready.reading import check_dates, items
+from minigrad.models.ready.training import Batch, FitOptions, Task
 from minigrad.seeding import generator
 from minigrad.tensors import Array, Value
 
@@ -28,7 +30,7 @@ MOST_HELD_OUT = 250_000  # more would slow each check down, and tell no more
 class LanguageModel(ReadyModel):
     """Learns a string's characters, or a list's tokens, by truncated BPTT over `window` steps.
 
-    Other options, such as `dropout`, go to the `Recurrent` layer.
+    Other options are the `Recurrent` layer's, such as `dropout`, or those of `fit`.
 
     >>> model = LanguageModel(hidden_size=16, window=8).fit("abc" * 50, steps=50, progress=False)
     >>> model.generate("ab", 5, temperature=0)
@@ -46,75 +48,84 @@ class LanguageModel(ReadyModel):
         window: int = 64,
         **options: Any,
     ) -> None:
-        if options.get("bidirectional"):
-            raise ValueError("a language model cannot be bidirectional: it would see the answer")
-        check_sizes(embedding_size=embedding_size, window=window)
-        layer = {"hidden_size": hidden_size, "num_layers": num_layers, **options}
-        super().__init__(cell, layer, embedding_size=embedding_size, window=window)
-        if self.cell_name == "lstm":
-            # The nearest tokens matter most in text: a bias of 1 costs about 0.07 nats a character.
-            self.layer_options.setdefault("forget_bias", 0.0)
+        sizes = {"hidden_size": hidden_size, "num_layers": num_layers}
+        super().__init__(options, cell=cell, **sizes, embedding_size=embedding_size, window=window)
 
-    def _build(self, **facts: Any) -> None:
-        self.vocabulary = Vocabulary(facts["tokens"])
+    def _check(self, params: dict[str, Any]) -> None:
+        super()._check(params)
+        if params["bidirectional"]:
+            raise ValueError("a language model cannot be bidirectional: it would see the answer")
+
+    def _build(self) -> None:
+        self.vocabulary = Vocabulary(self.facts["tokens"])
+        if self.facts["characters"] and {*map(type, self.vocabulary.tokens)} != {str}:
+            raise ValueError("a model of characters has tokens that are not characters")
+        # The nearest tokens matter most in text: a bias of 1 costs about 0.07 nats a character.
+        defaults = {"forget_bias": 0.0} if self.settings["cell"] == "lstm" else {}
         size = len(self.vocabulary)
-        self._build_network(self.settings["embedding_size"], size, tokens=size)
+        self._build_network(self.settings["embedding_size"], size, size, **defaults)
 
     def forward(self, ids: Value, state: Any = None) -> tuple[Value, Any]:
         """From token numbers (steps, batch) to logits (steps, batch, vocabulary), and the state."""
         y, state = self.recurrent(self.embedding(ids), state)
-        return self.head(self.dropout(y)), state
+        return self.head(self.head_dropout(y)), state
 
     def fit(self, text: Text, **options: Any) -> Self:
-        """Train on `text`, holding out its end. Options: `Plan`'s, `path`, `resume`, `progress`."""
+        """Train on `text`, holding out its end.
+
+        Options: `FitOptions`, `seed` and `progress`, which default to the model's own, and
+        `path` and `resume`.
+        """
+        text = _listed(text)
         if len(text) < SHORTEST_TEXT:
             unit = "characters" if isinstance(text, str) else "tokens"
             raise ValueError(
                 f"the text is {'too short' if len(text) else 'empty'}: it has {len(text)} {unit}, "
                 f"and training needs at least {SHORTEST_TEXT}"
             )
-        return self._fit(lambda plan, _: self._task(text, plan), **options)
+        return self._fit(lambda chosen, _: self._task(text, chosen), **options)
 
-    def _task(self, text: Text, plan: Plan) -> Task:
+    def _task(self, text: Text, options: FitOptions) -> Task:
         if not self.facts:
             self._adopt(tokens=Vocabulary(text).tokens, characters=isinstance(text, str))
         ids, window, size = self._encode(text), self.settings["window"], len(self.vocabulary)
         known = ids != self.vocabulary.unknown
-        cut = len(ids) - min(math.ceil(plan.validation * len(ids)), MOST_HELD_OUT, len(ids) - 2)
+        cut = len(ids) - min(math.ceil(options.validation * len(ids)), MOST_HELD_OUT, len(ids) - 2)
         if not known[:cut].any():
             raise ValueError("no token to train on is in this model's vocabulary; make a new model")
         if strangers := np.count_nonzero(~known):
             message = f"{strangers} tokens are outside the first fit's vocabulary, and not learnt"
-            warnings.warn(message, stacklevel=5)
+            warnings.warn(message, stacklevel=6)
         # The rows of a batch start evenly apart, and each reads round and round the text.
-        starts = np.arange(plan.batch_size) * cut // plan.batch_size
+        starts = np.arange(options.batch_size) * cut // options.batch_size
 
-        def loss(step: int, rows: slice, carried: Carried) -> Outcome:
-            batch = ids[(starts[rows] + step * window + np.arange(window + 1)[:, None]) % cut]
+        def batch(step: int, rows: slice, rng: np.random.Generator) -> Batch:
+            read = ids[(starts[rows] + step * window + np.arange(window + 1)[:, None]) % cut]
             # A few rows start afresh, as a prompt does, and some of those on an unknown token.
-            luck = generator().random(plan.batch_size)[rows]
-            batch[0, luck < 0.02] = self.vocabulary.unknown
-            logits, state = self(batch[:-1], self._restarted(carried, luck < 0.1))
-            terms = int(np.count_nonzero(batch[1:] != self.vocabulary.unknown))
-            carried = tuple(part.value for part in flatten(state)[0])
-            return Outcome(self._surprise(logits, batch[1:]), terms, carried)
+            draws = rng.random(options.batch_size)[rows]
+            read[0, draws < 0.02] = self.vocabulary.unknown
+            terms = int(np.count_nonzero(read[1:] != self.vocabulary.unknown))
+            return Batch((read[:-1], read[1:], draws < 0.1), terms)
 
         # Six passes, but no more than about a minute's work, which grows with the vocabulary.
-        steps = max(200, min(6 * cut // (plan.batch_size * window), 3000, 3_000_000 // size))
+        steps = max(200, min(6 * cut // (options.batch_size * window), 3000, 3_000_000 // size))
         validate = (lambda: self._mean_loss(ids[cut - 1 :])) if known[cut:].any() else None
-        return Task(loss, validate, math.log(size + 1), steps, zlib.crc32(ids.tobytes()))
+        fingerprint = zlib.crc32(ids.tobytes())
+        return Task(batch, type(self)._batch_loss, validate, math.log(size + 1), steps, fingerprint)
 
-    def _restarted(self, carried: Carried, rows: Array) -> Any:
-        """The carried state, with the given rows back at the initial one."""
-        if not carried:
-            return None
-        parts = [part.copy() for part in carried]
-        for layer, cell in enumerate(self.recurrent.cells):
-            for part, initial in zip(parts, flatten(cell.initial_state(len(rows)))[0]):
-                part[layer, rows] = initial.value[rows]
-        return tuple(parts)
+    def _batch_loss(
+        self, ids: Value, targets: Value, restart: Value, *carried: Value
+    ) -> tuple[Value, ...]:
+        """The loss and the last state. The rows that `restart` begin at the initial state."""
+        initial = zip(*(flatten(c.initial_state(len(restart)))[0] for c in self.recurrent.cells))
+        state = []
+        for part, starts in zip(carried, initial):
+            rows = restart.reshape(-1, *[1] * (part.ndim - 2))
+            state.append(mg.where(rows, mg.stack(starts).astype(part.dtype), part))
+        logits, last = self(ids, tuple(state) or None)
+        return self._cross_entropy(logits, targets), *flatten(last)[0]
 
-    def _surprise(self, logits: Value, ids: Array) -> Value:
+    def _cross_entropy(self, logits: Value, ids: Value) -> Value:
         return mg.cross_entropy(logits, ids, ignore_index=self.vocabulary.unknown)
 
     def loss(self, text: Text) -> float:
@@ -134,7 +145,7 @@ class LanguageModel(ReadyModel):
             for start in range(0, len(inputs), window):
                 logits, state = self(inputs[start : start + window], state)
                 wanted = targets[start : start + window]
-                total += self._surprise(logits, wanted).item() * np.sum(wanted != unknown)
+                total += self._cross_entropy(logits, wanted).item() * np.sum(wanted != unknown)
         return float(total / count)
 
     def probabilities(self, prompt: Text = "") -> dict[Any, float]:
@@ -180,4 +191,9 @@ class LanguageModel(ReadyModel):
         self.require_fitted()
         if len(text) and isinstance(text, str) and not self.facts["characters"]:
             raise TypeError("this model learnt a list of tokens, so give it a list, not a string")
-        return self.vocabulary.encode(text)
+        return self.vocabulary.encode(_listed(text))
+
+
+def _listed(text: Text) -> Text:
+    check_dates(text, "the text")
+    return text if isinstance(text, str) else items(text, "the text")

@@ -12,56 +12,74 @@ import numpy as np
 
 import minigrad as mg
 from minigrad import files, parallel
-from minigrad.models.cells import Cell, GRUCell, LSTMCell, RNNCell
 from minigrad.models.layers import Dropout, Embedding, Linear
-from minigrad.models.module import Module
-from minigrad.models.ready.training import Plan, Progress, Run, Task
+from minigrad.models.ready.encoding import Scale, restored
+from minigrad.models.ready.options import (
+    CELLS,
+    FIT,
+    LIVE,
+    CellKind,
+    Configurable,
+    cell_class,
+    check_names,
+    normalized,
+)
+from minigrad.models.ready.training import FitOptions, History, Progress, Task, TrainingRun
 from minigrad.models.recurrent import Recurrent
 from minigrad.seeding import generator
+from minigrad.tensors import Array
 
-CellKind = str | Callable[..., Cell]
-CELLS: dict[str, Callable[..., Cell]] = {"rnn": RNNCell, "lstm": LSTMCell, "gru": GRUCell}
+MakeTask = Callable[[FitOptions, np.random.Generator], Task]
 
 
-class ReadyModel(Module):
+class ReadyModel(Configurable):
     """`embedding` (for tokens only), `recurrent` and `head`, which the first `fit` builds.
 
-    `settings` are the constructor's arguments, and `facts` what that fit found in the data.
+    `settings` are the options as the last fit found them, and `facts` what is known of the data.
     The two are enough to build the same network again.
     """
 
     embedding: Embedding | None = None
 
-    def __init__(self, cell: CellKind, layer: dict[str, Any], **own: Any) -> None:
-        if isinstance(cell, str) and cell not in CELLS:
-            raise ValueError(f"cell is one of {[*CELLS]} or a Cell class, not {cell!r}")
-        if "dtype" in layer:
-            layer["dtype"] = np.dtype(layer["dtype"]).name
-        self.cell = CELLS[cell] if isinstance(cell, str) else cell
-        built_in = {kind: name for name, kind in CELLS.items()}
-        self.cell_name = built_in.get(self.cell) or getattr(cell, "__name__", "YourCell")
-        self.layer_options = layer
-        self.settings = layer | own
+    def __init__(self, options: dict[str, Any], **own: Any) -> None:
+        super().__init__(options, **own)
+        self.settings = normalized(self.params)
         self.facts: dict[str, Any] = {}
-        self.run: Run | None = None
+        self.run: TrainingRun | None = None
 
     # The network
 
-    def _build(self, **facts: Any) -> None:
-        """Set up the encoders from the facts, and call `_build_network`."""
+    @property
+    def cell_name(self) -> str:
+        cell = self.settings["cell"]
+        return cell if isinstance(cell, str) else getattr(cell, "__name__", "YourCell")
+
+    def _build(self) -> None:
+        """Call `_build_network` with the sizes that follow from the facts."""
         raise NotImplementedError
 
-    def _build_network(self, inputs: int, outputs: int, tokens: int | None = None) -> None:
-        self.recurrent = Recurrent(self.cell, inputs, batch_first=False, **self.layer_options)
-        self.dropout = Dropout(self.recurrent.dropout)
-        self.head = Linear(self.recurrent.output_size, outputs, dtype=self.recurrent.dtype)
-        if tokens is not None:
-            self.embedding = Embedding(tokens + 1, inputs, dtype=self.recurrent.dtype)
-            self.embedding.weight.value[tokens] = 0  # an unknown token says nothing
+    def _build_network(
+        self, inputs: int, outputs: int, tokens: int | None = None, **defaults: Any
+    ) -> None:
+        not_the_layers = {*FIT, "cell", "window", "embedding_size"}
+        layer = defaults | {k: v for k, v in self.settings.items() if k not in not_the_layers}
+        self.recurrent = Recurrent(cell_class(self.settings["cell"]), inputs, **layer)
+        dtype = self.recurrent.dtype
+        self.head_dropout = Dropout(self.recurrent.dropout)
+        self.head = Linear(self.recurrent.output_size, outputs, dtype=dtype)
+        self.embedding = None if tokens is None else Embedding(tokens + 1, inputs, dtype=dtype)
+        if self.embedding is not None:
+            vectors = self.embedding.weight.numpy().copy()
+            vectors[-1] = 0  # an unknown token says nothing
+            self.embedding.weight.assign(vectors)
 
     def _adopt(self, **facts: Any) -> None:
-        self._build(**facts)
-        self.facts = facts
+        """The first facts build the network. Later ones only widen the bounds of its scales."""
+        if not self.facts:
+            self.facts = facts
+            self._build()
+        scales = [key for key in facts if isinstance(self.facts.get(key), Scale)]
+        self.facts = self.facts | {key: self.facts[key].widened(facts[key]) for key in scales}
 
     def require_fitted(self) -> None:
         if not self.facts:
@@ -85,43 +103,69 @@ class ReadyModel(Module):
         """The lowest loss on the held-out data, or None if nothing was held out."""
         return self.run.progress.best_loss if self.run else None
 
+    @property
+    def history(self) -> History:
+        """The (update, loss) pairs of every fit of these weights: "training" and "validation"."""
+        curves = self.run.history if self.run else {}
+        return {name: [*curve] for name, curve in curves.items() if curve}
+
     def _fit(
         self,
-        make_task: Callable[[Plan, np.random.Generator], Task],
+        make_task: MakeTask,
         *,
         resume: bool = False,
         path: files.FilePath | None = None,
-        progress: bool = True,
         **options: Any,
     ) -> Self:
+        if misplaced := (options.keys() & self.params.keys()) - FIT.keys():
+            raise TypeError(f"{min(misplaced)} is an option of the model, and not of its fit")
+        check_names("fit", options, [*FIT, "path", "resume"])
+        self._check(self.params | options)
         if path is not None and parallel.rank() == 0:
             files.check_writable(path)
-        if not resume:
-            seed = parallel.broadcast(int(generator().integers(2**62)))
-            plan, so_far = Plan(**options), Progress(seed)
-        elif self.run is None:
-            raise ValueError("there is no run to resume; load a saved model first")
-        else:
-            plan, so_far = replace(self.run.plan, **options), self.run.progress
-            if replace(self.run.plan, steps=plan.steps, lr=plan.lr) != plan:
-                raise ValueError(f"a resumed run may change only steps and lr of {self.run.plan}")
-            if plan.steps is None or plan.steps < so_far.step:
-                raise ValueError(f"steps counts all updates, and {so_far.step} are made already")
-
-        task = make_task(plan, np.random.default_rng(so_far.seed))
-        if so_far.fingerprint not in (None, task.fingerprint):
-            raise ValueError("this is not the data that the run began with, so it cannot resume")
-        so_far.fingerprint = task.fingerprint
-        _check_ranks_agree(data=task.fingerprint, options=plan, checkpoint=so_far)
-        parallel.synchronize(self)
-        if self.run is None or not resume:
-            self.run = Run(self, plan, so_far)
-        self.run.plan = replace(plan, steps=plan.steps or task.steps)
-        first = parallel.rank() == 0
+        before = dict(vars(self))
+        try:
+            run, task = self._prepare(make_task, options, resume)
+        except BaseException:
+            vars(self).update(before)  # a fit that never began leaves the model as it was
+            raise
+        self.run, first = run, parallel.rank() == 0
+        for name in LIVE:
+            if self.settings[name] != before["settings"][name]:
+                setattr(self.recurrent, name, self.settings[name])
+                self.head_dropout.p = self.recurrent.dropout
         with files.checkpoints(path if first else None, self.save) as save:
-            self.run.train(task, save, progress and first)
+            run.train(task, save, first and (self.params | options)["progress"])
         parallel.gather(None)  # no rank goes on until the file is there
         return self
+
+    def _prepare(
+        self, make_task: MakeTask, given: dict[str, Any], resume: bool
+    ) -> tuple[TrainingRun, Task]:
+        """Bring the changed options into force, and set up a new run or find the last one."""
+        old, self.settings = self.settings, normalized(self.params)
+        changes = {key: new for key, new in self.settings.items() if _differ(new, old.get(key))}
+        if resume:
+            if self.run is None:
+                raise ValueError("there is no run to resume; load a saved model first")
+            options, progress = self.run.resumed_with(changes | given), self.run.progress
+        else:
+            if changes.keys() - {*FIT, *LIVE, "window"}:  # the old weights are another network's
+                self.facts, self.run = {}, None
+            if (seed := (self.settings | given)["seed"]) is not None:
+                mg.manual_seed(seed)
+            options = FitOptions.among(self.settings | given)
+            progress = Progress(parallel.broadcast(int(generator().integers(2**62))))
+
+        task = make_task(options, np.random.default_rng(progress.seed))
+        if progress.fingerprint not in (None, task.fingerprint):
+            raise ValueError("this is not the data that the run began with, so it cannot resume")
+        progress.fingerprint = task.fingerprint
+        _check_ranks_agree(data=task.fingerprint, options=options, checkpoint=progress)
+        parallel.synchronize(self)
+        run = self.run if resume and self.run else TrainingRun(self, options, progress, self.run)
+        run.options = replace(options, steps=options.steps or task.steps)
+        return run, task
 
     # Files
 
@@ -129,10 +173,12 @@ class ReadyModel(Module):
         """Write all that is needed to use the model and to resume its training."""
         self.require_fitted()
         arrays = {f"model.{key}": array for key, array in self.state_dict().items()}
-        about = {"cell": self.cell_name, "settings": self.settings, "facts": self.facts}
+        settings = {name: value for name, value in self.settings.items() if name != "cell"}
+        about = {"cell": self.cell_name, "settings": settings, "facts": self.facts}
+        about["frozen"] = [key for key, leaf in self.named_tensors() if not leaf.requires_grad]
         if self.run is not None:
             arrays |= self.run.state_dict()
-            about |= {"plan": asdict(self.run.plan), "progress": asdict(self.run.progress)}
+            about |= {"plan": asdict(self.run.options), "progress": asdict(self.run.progress)}
         text = json.dumps(about, default=_as_number)
         files.save(path, arrays, {"model": type(self).__name__, "about": text})
 
@@ -144,22 +190,40 @@ class ReadyModel(Module):
             held = f"a {metadata['model']}" if "model" in metadata else "plain arrays (see mg.load)"
             raise ValueError(f"{path} holds {held}, not a minigrad {cls.__name__}")
         try:
-            about = json.loads(metadata["about"])
-            if cell is None and about["cell"] not in CELLS:
-                raise ValueError(f"it needs its own cell, as in load(path, cell={about['cell']})")
-            model = cls(cell or about["cell"], **about["settings"])
-            model._adopt(**{key: _as_tuples(fact) for key, fact in about["facts"].items()})
-            model.load_state_dict(arrays, "model.")
-            if "plan" in about:
-                model.run = Run(model, Plan(**about["plan"]), Progress(**about["progress"]))
-                model.run.load_state_dict(arrays)
-        except (KeyError, TypeError) as error:
-            if cell is not None and isinstance(error, TypeError):
-                raise ValueError(f"{path} needs the cell that it was made with: {error}") from error
-            raise ValueError(f"{path} is damaged: its description fails with {error!r}") from error
+            return cls._restore(json.loads(metadata["about"]), arrays, cell).eval()
+        except KeyError as error:
+            raise ValueError(f"{path} is damaged: it lacks {error}") from error
+        except (TypeError, AttributeError, RecursionError, json.JSONDecodeError) as error:
+            fault = "needs the cell that it was made with" if cell else "has a damaged description"
+            raise ValueError(f"{path} {fault}: {error}") from error
         except ValueError as error:
             raise ValueError(f"{path} cannot be loaded: {error}") from error
-        return model.eval()
+
+    @classmethod
+    def _restore(cls, about: Any, arrays: dict[str, Array], cell: CellKind | None) -> Self:
+        if cell is None and about["cell"] not in CELLS:
+            raise ValueError(f"it needs its own cell, as in load(path, cell={about['cell']})")
+        model = cls(cell or about["cell"], **about["settings"])  # type: ignore[arg-type]
+        model.facts = {name: restored(name, fact) for name, fact in about["facts"].items()}
+        model._build()
+        model.load_state_dict(arrays, "model.")
+        weights = dict(model.named_parameters())
+        for key, array in arrays.items():
+            group, _, name = key.partition(".")
+            if (name in weights or group == "optimizer") and not np.isfinite(array).all():
+                raise ValueError(f"it is damaged, with NaN or infinity in {key}")
+        for name in weights.keys() & about.get("frozen", ()):
+            weights[name].requires_grad = False
+        if "plan" in about:
+            options, progress = FitOptions(**about["plan"]), Progress(**about["progress"])
+            model._check(model.params | asdict(options))
+            model.run = TrainingRun(model, options, progress)
+            model.run.load_state_dict(arrays)
+        return model
+
+
+def _differ(a: Any, b: Any) -> bool:
+    return a is not b and not np.array_equal(a, b)
 
 
 def _check_ranks_agree(**mine: Any) -> None:
@@ -177,8 +241,3 @@ def _as_number(value: Any) -> Any:
     if not isinstance(value, np.generic):
         raise TypeError(f"a model file cannot hold the option {value!r}; set it inside the cell")
     return value.item()
-
-
-def _as_tuples(value: Any) -> Any:
-    """JSON gives tuples back as lists, which cannot be tokens."""
-    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value

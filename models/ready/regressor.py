@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -9,22 +10,26 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import minigrad as mg
 from minigrad.models.module import check_sizes
-from minigrad.models.ready.encoding import Scale, measurements
-from minigrad.models.ready.model import CellKind
-from minigrad.models.ready.summary import Sequences, SummaryModel, check_count
-from minigrad.models.ready.training import Plan, Task
-from minigrad.tensors import Array, Value
+from minigrad.models.ready.encoding import Scale
+from minigrad.models.ready.options import CellKind
+from minigrad.models.ready.reading import column_names, numbers
+from minigrad.models.ready.summary import Sequences, SummaryModel
+from minigrad.models.ready.training import FitOptions, Task
+from minigrad.tensors import Array
 
 
 class SequenceRegressor(SummaryModel):
     """`fit(series)` learns each value from the `window` before it. `fit(sequences, targets)`
     learns a number, or a vector, for each sequence. Both scale the data, and undo that on the way
-    out; losses are mean squared errors in the scaled units. Other options go to the layer.
+    out; losses are mean squared errors in the scaled units. Other options are the layer's, or
+    those of `fit`.
 
     >>> model = SequenceRegressor(hidden_size=8, window=4)
     >>> model.fit([0, 10] * 30, steps=100, progress=False).forecast([10, 0] * 2, 3).round() + 0
     array([10.,  0., 10.])
     """
+
+    _estimator_type = "regressor"
 
     def __init__(
         self,
@@ -34,89 +39,130 @@ class SequenceRegressor(SummaryModel):
         window: int = 24,
         **options: Any,
     ) -> None:
-        check_sizes(2, window=window)
-        layer = {"hidden_size": hidden_size, "num_layers": num_layers, **options}
-        super().__init__(cell, layer, window=window)
+        sizes = {"hidden_size": hidden_size, "num_layers": num_layers}
+        super().__init__(options, cell=cell, **sizes, window=window)
 
-    def _build(self, **facts: Any) -> None:
-        self.target_scale = Scale(*facts["target_scale"])
-        self._build_reader(facts, len(self.target_scale.mean))
+    def _check(self, params: dict[str, Any]) -> None:
+        check_sizes(2, window=params["window"])
+        super()._check(params)
+
+    def _build(self) -> None:
+        self.of_series, self.scalar = self.facts["series"], self.facts["scalar"]
+        self._build_reader(len(self.facts["target_scale"].mean))
 
     def fit(self, data: Sequences, targets: Sequences | None = None, **options: Any) -> Self:
         """Train, holding out a series' end or random sequences. Options: as `LanguageModel.fit`."""
-        if self.facts and self.facts["series"] != (targets is None):
-            raise ValueError("fit(series) and fit(sequences, targets) need a model each")
-        if targets is None:
-            return self._fit(lambda plan, _: self._series_task(data, plan), **options)
-        return self._fit(lambda plan, rng: self._pairs_task(data, targets, plan, rng), **options)
+        return self._fit(partial(self._task, data, targets), **options)
 
-    def _series_task(self, series: Sequences, plan: Plan) -> Task:
-        rows, window = measurements(series, "the series"), self.settings["window"]
-        if len(rows) < window + 2:
-            raise ValueError(
-                f"the series has {len(rows)} steps, and window={window} needs at least "
-                f"{window + 2}; give more, or a smaller window"
-            )
-        count = len(rows) - window
-        cut = count - int(plan.validation * count)
-        # Each window is measured from its own mean, so a trend never leaves the range it learnt.
-        windows = sliding_window_view(rows[:-1], window, axis=0).swapaxes(1, 2)
-        levels = windows.mean(axis=1)
-        changes = rows[window:] - levels
-        if not self.facts:
-            scale = Scale.of(np.concatenate([changes[:cut], -changes[:cut]]))  # centred on 0
-            self._adopt(series=True, scalar=np.ndim(series) == 1, scale=scale, target_scale=scale)
-        inputs = self.scale.encode(windows - levels[:, None], "the series")
-        return self._least_squares(inputs, changes, np.arange(cut, count), plan)
-
-    def _pairs_task(
-        self, sequences: Sequences, targets: Sequences, plan: Plan, rng: np.random.Generator
+    def _task(
+        self,
+        data: Sequences,
+        targets: Sequences | None,
+        options: FitOptions,
+        rng: np.random.Generator,
     ) -> Task:
-        check_count(sequences, targets)
-        rows = measurements(targets, "targets")
-        if not self.facts:
-            facts = {"series": False, "scalar": np.ndim(targets) == 1, **self._study(sequences)}
-            self._adopt(target_scale=Scale.of(rows), **facts)
-        held_out = rng.permutation(len(rows))[: int(plan.validation * len(rows))]
-        return self._least_squares(self._encode(sequences), rows, held_out, plan)
+        if targets is None:
+            inputs, rows, held_out = self._study_series(data, options.validation)
+        else:
+            rows = self._targets(targets)
+            held_out = rng.permutation(len(rows))[: int(options.validation * len(rows))]
+            facts = {"target_scale": Scale.of(rows), "target_names": column_names(targets)}
+            inputs = self._study(data, rows, series=False, scalar=np.ndim(targets) == 1, **facts)
+        wanted = self.facts["target_scale"].encode(rows).astype(self.recurrent.dtype)
+        blind_loss = 1 + float(np.square(np.delete(wanted, held_out, axis=0)).max())
+        return self._supervised(inputs, wanted, held_out, mg.mse_loss, blind_loss, options)
 
-    def _least_squares(self, inputs: Sequences, rows: Array, held_out: Array, plan: Plan) -> Task:
-        targets = self.target_scale.encode(rows, "each target").astype(self.recurrent.dtype)
-        blind_loss = 1 + float(np.square(np.delete(targets, held_out, axis=0)).max())
-        return self._supervised(inputs, targets, held_out, mg.mse_loss, blind_loss, plan)
+    def _study_series(self, series: Sequences, validation: float) -> tuple[Any, Array, Array]:
+        """Adopt a series' facts. Gives its encoded windows, the changes, and those held out."""
+        windows, nexts = self._windows(series)
+        cut = len(windows) - int(validation * len(windows))
+        # Each window is measured from its own mean, so a trend never leaves the range it learnt.
+        levels = windows.mean(axis=1)
+        changes = nexts - levels
+        centred = np.concatenate([changes[:cut], -changes[:cut]])
+        scale = Scale.of(centred, np.concatenate([windows[0], nexts[:cut]]))
+        facts = {"scalar": np.ndim(series) == 1, "feature_names": column_names(series)}
+        self._adopt(series=True, scale=scale, target_scale=scale, **facts)
+        inputs = self.facts["scale"].encode(windows - levels[:, None])
+        return inputs, changes, np.arange(cut, len(windows))
+
+    def _windows(self, series: Sequences) -> tuple[Array, Array]:
+        """All the windows, as (count, window, features), and the value that follows each."""
+        if self.facts and not self.of_series:
+            raise ValueError("this model came from fit(sequences, targets), so it needs targets")
+        _check_single(series)
+        (rows,), window = self._histories([series], spare=2), self.settings["window"]
+        return sliding_window_view(rows[:-1], window, axis=0).swapaxes(1, 2), rows[window:]
+
+    def _histories(self, sequences: list[Any], spare: int = 0) -> list[Array]:
+        arrays, window = self._measurements(sequences, evenly=True), self.settings["window"]
+        if (steps := min(map(len, arrays))) < window + spare:
+            raise ValueError(
+                f"a series has {steps} steps, and window={window} needs at least {window + spare}"
+            )
+        return arrays
+
+    def _targets(self, targets: Sequences) -> Array:
+        if self.facts and self.of_series:
+            raise ValueError("this model came from fit(series), so it takes no targets")
+        width = len(self.facts["target_scale"].mean) if self.facts else None
+        return numbers(targets, "targets", self.facts.get("target_names"), width)
 
     def predict(self, sequences: Sequences) -> Array:
         """Each sequence's target or, after `fit(series)`, the value that comes next in each."""
         self.require_fitted()
-        if self.facts["series"]:
-            check_count(sequences)
-            windows = [self._last_window(s, f"sequence {i}") for i, s in enumerate(sequences)]
-            return self._as_given(self._next(np.stack(windows)))
-        return self._as_given(self.target_scale.decode(self._outputs(self._encode(sequences))))
+        if not self.of_series:
+            outputs = self._outputs(self._encode(sequences))
+            return self._as_given(self.facts["target_scale"].decode(outputs))
+        histories, window = self._histories(self._listed(sequences)), self.settings["window"]
+        return self._as_given(self._next(np.stack([rows[-window:] for rows in histories])))
 
     def forecast(self, history: Sequences, steps: int = 1) -> Array:
         """The next `steps` values after `history`, each predicted from the predictions before."""
         self.require_fitted()
         check_sizes(0, steps=steps)
-        if not self.facts["series"]:
+        if not self.of_series:
             raise ValueError("forecast needs a model from fit(series); this one only has predict")
-        recent = self._last_window(history, "the history")
-        rows, window = np.pad(recent, ((0, steps), (0, 0))), len(recent)
+        (rows,), window = self._histories([history]), self.settings["window"]
+        rows = np.pad(rows[-window:], ((0, steps), (0, 0)))
         for t in range(steps):
             rows[t + window] = self._next(rows[None, t : t + window])[0]
         return self._as_given(rows[window:])
 
-    def _last_window(self, history: Value, what: str) -> Array:
-        rows, window = measurements(history, what), self.settings["window"]
-        if len(rows) < window:
-            raise ValueError(f"{what} has {len(rows)} steps, and the model reads the last {window}")
-        return rows[-window:]
+    def score(self, data: Sequences, targets: Sequences | None = None) -> float:
+        """R², averaged over the outputs. On a series, each value is predicted from its window."""
+        self.require_fitted()
+        if targets is None:
+            windows, true = self._windows(data)
+            predicted = self._next(windows)
+        else:
+            true = self._targets(targets)
+            self._listed(data, true)
+            predicted = self.predict(data).reshape(true.shape)
+        error, variance = np.square(predicted - true).mean(axis=0), true.var(axis=0)
+        steady = np.ptp(true, axis=0) == 0  # which scores 1 if it is met, and else 0
+        return float(1 - np.divide(error, variance, out=np.sign(error), where=~steady).mean())
 
     def _next(self, windows: Array) -> Array:
         """From (batch, window, features) to (batch, features)."""
         levels = windows.mean(axis=1)
-        inputs = self.scale.encode(windows - levels[:, None], "each step")
-        return np.asarray(levels + self.target_scale.decode(self._outputs(inputs)))
+        outputs = self._outputs(self.facts["scale"].encode(windows - levels[:, None]))
+        return np.asarray(levels + self.facts["target_scale"].decode(outputs))
 
     def _as_given(self, rows: Array) -> Array:
-        return rows[:, 0] if self.facts["scalar"] else rows
+        return rows[:, 0] if self.scalar else rows
+
+
+def _check_single(series: Any) -> None:
+    """Refuse a list whose items are whole series, and not the steps of one."""
+    is_list = isinstance(series, list | tuple) or getattr(series, "dtype", None) == "object"
+    parts = [part for part in series if np.ndim(part)] if is_list else []
+    if parts and (
+        hasattr(parts[0], "to_numpy")  # a column or a table
+        or len({len(part) for part in parts}) > 1
+        or len(parts[0]) > len(parts)
+    ):
+        raise ValueError(
+            f"expected one series, but this looks like a list of several series ({len(parts)}). "
+            "Make them the columns of one array (steps, features), or give a target for each"
+        )

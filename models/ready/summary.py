@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 import minigrad as mg
-from minigrad.models.ready.encoding import Scale, Vocabulary, measurements, padded
+from minigrad.models.ready.encoding import Scale, Vocabulary, padded
 from minigrad.models.ready.model import ReadyModel
-from minigrad.models.ready.training import Carried, Outcome, Plan, Task
-from minigrad.seeding import generator
+from minigrad.models.ready.reading import check_dates, column_names, items, numbers
+from minigrad.models.ready.training import Batch, FitOptions, Task
 from minigrad.tensors import Array, Value
 
 Sequences = Sequence[Any] | Array
@@ -32,34 +32,57 @@ class SummaryModel(ReadyModel):
         if self.recurrent.bidirectional:  # the backward direction has read everything at step 0
             half = y.shape[-1] // 2
             summary = mg.concat([summary[:, :half], y[0, :, half:]], -1)
-        return self.head(self.dropout(summary))
+        return self.head(self.head_dropout(summary))
 
-    def _study(self, sequences: Sequences) -> dict[str, Any]:
-        """The facts from which to encode sequences like these."""
-        first = next(iter(sequences))
-        if np.iterable(first) and isinstance(next(iter(first), ""), str):
-            return {"tokens": Vocabulary(itertools.chain.from_iterable(sequences)).tokens}
-        return {"scale": Scale.of(np.concatenate(_numbers(sequences)))}
-
-    def _build_reader(self, facts: dict[str, Any], outputs: int) -> None:
-        if "tokens" in facts:
-            self.vocabulary = Vocabulary(facts["tokens"])
+    def _build_reader(self, outputs: int) -> None:
+        if "tokens" in self.facts:
+            self.vocabulary = Vocabulary(self.facts["tokens"])
             self._build_network(EMBEDDING_SIZE, outputs, tokens=len(self.vocabulary))
         else:
-            self.scale = Scale(*facts["scale"])
-            self._build_network(len(self.scale.mean), outputs)
+            self._build_network(len(self.facts["scale"].mean), outputs)
 
-    def _encode(self, sequences: Sequences) -> list[Array]:
+    def _listed(self, data: Sequences, answers: Sequences | None = None) -> list[Any]:
+        """The sequences in `data`. In one table, as in one 2-D array, each row is a sequence."""
+        if len(column_names(data) or ()) > 1:
+            data = numbers(data, "the table", self.facts.get("step_names"))
+        sequences = items(data, "the sequences")
+        if isinstance(data, str) or not sequences or not np.iterable(sequences[0]):
+            raise ValueError("expected a list of one or more sequences; put a single one in a list")
+        if answers is not None and len(answers) != len(sequences):
+            raise ValueError(f"{len(sequences)} sequences need as many answers, not {len(answers)}")
+        return sequences
+
+    def _study(self, data: Sequences, answers: Sequences, **facts: Any) -> list[Array]:
+        """Adopt these facts and those of the sequences, and then encode them."""
+        sequences = self._listed(data, answers)
+        first, names = sequences[0], column_names(sequences[0])
+        is_text = not names and isinstance(next(iter(first), ""), str)
+        if "tokens" in self.facts if self.facts else is_text:
+            texts = _texts(sequences)
+            self._adopt(tokens=Vocabulary(itertools.chain.from_iterable(texts)).tokens, **facts)
+            return [*map(self.vocabulary.encode, texts)]
+        arrays = self._measurements(sequences)
+        scale = Scale.of(np.concatenate(arrays))
+        self._adopt(scale=scale, feature_names=names, step_names=column_names(data), **facts)
+        return [*map(self.facts["scale"].encode, arrays)]
+
+    def _encode(self, data: Sequences) -> list[Array]:
         self.require_fitted()
-        check_count(sequences)
-        if self.embedding is None:
-            return [self.scale.encode(rows, "each step") for rows in _numbers(sequences)]
-        encoded = []
+        if "tokens" in self.facts:
+            return [*map(self.vocabulary.encode, _texts(self._listed(data)))]
+        return [*map(self.facts["scale"].encode, self._measurements(self._listed(data)))]
+
+    def _measurements(self, sequences: list[Any], evenly: bool = False) -> list[Array]:
+        """Each as (steps, features), with the features of the first fit, or else of the first."""
+        names = self.facts.get("feature_names")
+        width = len(self.facts["scale"].mean) if self.facts else None
+        arrays = []
         for i, sequence in enumerate(sequences):
-            if not isinstance(next(iter(sequence), None), str):
-                raise ValueError(f"sequence {i} must be a string or a list of them, and not empty")
-            encoded.append(self.vocabulary.encode(sequence))
-        return encoded
+            what = f"sequence {i}" if len(sequences) > 1 else "the sequence"
+            check_dates(sequence, what, evenly)
+            arrays.append(numbers(sequence, what, names, width))
+            names, width = names or column_names(sequence), arrays[0].shape[1]
+        return arrays
 
     def _outputs(self, inputs: Sequences) -> Array:
         """The head's outputs for encoded sequences, read in batches of like length."""
@@ -69,12 +92,8 @@ class SummaryModel(ReadyModel):
         with self._predicting():
             while len(waiting):
                 batch, waiting = np.split(waiting, [STEPS_AT_ONCE // lengths[waiting[0]] + 1])
-                outputs[batch] = self._answer(inputs, batch).numpy()
+                outputs[batch] = self(*padded([inputs[i] for i in batch])).numpy()
         return outputs
-
-    def _answer(self, inputs: Sequences, chosen: Array) -> Value:
-        x, lengths = padded([inputs[i] for i in chosen])
-        return self(x, None if lengths.min() == len(x) else lengths)
 
     def _supervised(
         self,
@@ -83,15 +102,17 @@ class SummaryModel(ReadyModel):
         held_out: Array,
         criterion: Callable[[Value, Array], Value],
         blind_loss: float,
-        plan: Plan,
+        options: FitOptions,
     ) -> Task:
         """Learn `targets` from random batches of the `inputs` that are not `held_out`."""
-        training = np.setdiff1d(np.arange(len(inputs)), held_out)
+        training, size = np.setdiff1d(np.arange(len(inputs)), held_out), options.batch_size
 
-        def loss(step: int, rows: slice, carried: Carried) -> Outcome:
-            small = len(training) < plan.batch_size
-            chosen = generator().choice(training, plan.batch_size, replace=small)[rows]
-            return Outcome(criterion(self._answer(inputs, chosen), targets[chosen]), len(chosen))
+        def batch(step: int, rows: slice, rng: np.random.Generator) -> Batch:
+            chosen = rng.choice(training, size, replace=len(training) < size)[rows]
+            return Batch((*padded([inputs[i] for i in chosen]), targets[chosen]), len(chosen))
+
+        def loss(model: SummaryModel, x: Value, lengths: Value, wanted: Value) -> tuple[Value]:
+            return (criterion(model(x, lengths), wanted),)
 
         def validate() -> float:
             return float(criterion(self._outputs([inputs[i] for i in held_out]), targets[held_out]))
@@ -99,25 +120,32 @@ class SummaryModel(ReadyModel):
         fingerprint = zlib.crc32(targets.tobytes())
         for sequence in inputs:
             fingerprint = zlib.crc32(sequence.tobytes(), fingerprint)
-        steps = max(500, min(25 * len(training) // plan.batch_size, 5000))
-        return Task(loss, validate if len(held_out) else None, blind_loss, steps, fingerprint)
+        steps = max(500, min(25 * len(training) // size, 5000))
+        check = validate if len(held_out) else None
+        return Task(batch, loss, check, blind_loss, steps, fingerprint)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return bool(self.facts)
+
+    def __sklearn_tags__(self) -> Any:
+        """Only scikit-learn calls this, so it is there to import."""
+        from sklearn import utils
+
+        kind = self._estimator_type
+        return utils.Tags(
+            estimator_type=kind,
+            target_tags=utils.TargetTags(kind == "classifier", multi_output=kind == "regressor"),
+            classifier_tags=utils.ClassifierTags() if kind == "classifier" else None,
+            regressor_tags=utils.RegressorTags() if kind == "regressor" else None,
+            input_tags=utils.InputTags(one_d_array=True, three_d_array=True, string=True),
+        )
 
 
-def check_count(sequences: Sequences, answers: Sequences | None = None) -> None:
-    if isinstance(sequences, str) or len(sequences) == 0 or not np.iterable(next(iter(sequences))):
-        raise ValueError("expected a list of one or more sequences; put a single one in a list")
-    if hasattr(sequences, "columns"):
-        raise TypeError("iterating over a table gives its column names; pass table.to_numpy()")
-    if answers is not None and len(answers) != len(sequences):
-        raise ValueError(f"{len(sequences)} sequences need as many answers, not {len(answers)}")
-
-
-def _numbers(sequences: Sequences) -> list[Array]:
-    arrays = [measurements(sequence, f"sequence {i}") for i, sequence in enumerate(sequences)]
-    for i, rows in enumerate(arrays):
-        if rows.shape[1] != arrays[0].shape[1]:
-            raise ValueError(
-                f"sequence {i} has {rows.shape[1]} features, but the first has "
-                f"{arrays[0].shape[1]}; each is (steps, features), and only steps may differ"
-            )
-    return arrays
+def _texts(sequences: list[Any]) -> list[list[str]]:
+    texts = []
+    for i, sequence in enumerate(sequences):
+        check_dates(sequence, f"sequence {i}")
+        texts.append(items(sequence, f"sequence {i}"))
+        if not texts[-1] or not isinstance(texts[-1][0], str):
+            raise ValueError(f"sequence {i} must be a string or a list of them, and not empty")
+    return texts

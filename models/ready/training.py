@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -13,17 +14,19 @@ import minigrad as mg
 from minigrad import parallel
 from minigrad.files.matching import matched, under
 from minigrad.models.module import Module, check_sizes
-from minigrad.tensors import Array, Tensor
+from minigrad.tensors import Array, Tensor, Value
 
 CHECKS = 10  # how many times a run measures the validation loss, and saves
 HOPELESS = 20  # a loss this many times worse than blind guessing means that the run has diverged
+SNAPSHOT_EVERY = 16  # updates
 
 Carried = tuple[Array, ...]  # the state that a batch hands to the next: (layers, rows, ...) each
+History = dict[str, list[tuple[int, float]]]
 
 
 @dataclass(frozen=True)
-class Plan:
-    """The options of `fit`. `validation` is the share of the data that is held out."""
+class FitOptions:
+    """`validation` is the share of the data that is held out."""
 
     steps: int | None = None  # how many updates; by default, a number that suits the data
     batch_size: int = 32
@@ -34,10 +37,38 @@ class Plan:
 
     def __post_init__(self) -> None:
         check_sizes(steps=1 if self.steps is None else self.steps, batch_size=self.batch_size)
-        if not 0 <= self.validation < 1:
-            raise ValueError(f"validation is a share, from 0 to below 1, not {self.validation!r}")
-        if not 0 < self.lr < math.inf:
-            raise ValueError(f"lr must be a finite number above 0, not {self.lr!r}")
+        for name, valid, expected in (
+            ("lr", 0 < self.lr < math.inf, "a finite number above 0"),
+            ("weight_decay", 0 <= self.weight_decay < math.inf, "a finite number, 0 or more"),
+            ("clip", self.clip > 0, "a number above 0"),
+            ("validation", 0 <= self.validation < 1, "a share, from 0 to below 1"),
+        ):
+            if not valid:
+                raise ValueError(f"{name} must be {expected}, not {getattr(self, name)!r}")
+
+    @classmethod
+    def among(cls, options: Mapping[str, Any]) -> Self:
+        return cls(**{name: options[name] for name in cls.__dataclass_fields__})
+
+
+class Batch(NamedTuple):
+    arrays: tuple[Array | None, ...]
+    terms: int  # how many targets its loss is the mean of
+
+
+class Task(NamedTuple):
+    """What a model is to learn from its data.
+
+    `batch(update, rows, rng)` makes some rows of an update's batch, with NumPy.
+    `loss(model, *arrays, *carried)` gives their loss and then the state to carry, with ops alone.
+    """
+
+    batch: Callable[[int, slice, np.random.Generator], Batch]
+    loss: Callable[..., tuple[Value, ...]]
+    validate: Callable[[], float] | None
+    blind_loss: float  # the most that a batch costs a model that has learnt nothing
+    steps: int  # a number of updates that suits the data
+    fingerprint: int  # a checksum of the data
 
 
 class Outcome(NamedTuple):
@@ -48,16 +79,6 @@ class Outcome(NamedTuple):
     carried: Carried = ()
 
 
-class Task(NamedTuple):
-    """What a model is to learn from its data."""
-
-    loss: Callable[[int, slice, Carried], Outcome]  # from the update's number, rows, their state
-    validate: Callable[[], float] | None
-    blind_loss: float  # the most that a batch costs a model that has learnt nothing
-    steps: int  # a number of updates that suits the data
-    fingerprint: int  # a checksum of the data
-
-
 @dataclass
 class Progress:
     """How far a run has come. Each update's random numbers follow from `seed` and `step`."""
@@ -66,35 +87,62 @@ class Progress:
     fingerprint: int | None = None
     step: int = 0
     best_loss: float | None = None
+    earlier: int = 0  # the updates of the model's runs before this one
+
+    def __post_init__(self) -> None:
+        check_sizes(0, seed=self.seed, step=self.step, earlier=self.earlier)
+        if not isinstance(self.best_loss, float | None):
+            raise ValueError(f"best_loss must be a number, not {self.best_loss!r}")
 
 
-class Moment(NamedTuple):
-    """A run between two updates. Arrays are replaced and never changed, so none is copied."""
+class Snapshot(NamedTuple):
+    """A run between two updates, to which it returns after Ctrl-C or divergence."""
 
     step: int
     carried: Carried
-    values: list[Array]
-    counts: list[int]
-    moments: list[list[Array]]
+    model: dict[str, Array]
+    optimizer: dict[str, Array]
+    time: float
 
 
-class Run:
+class TrainingRun:
     """A model's training, with all that is needed to stop it and carry on."""
 
-    def __init__(self, model: Module, plan: Plan, progress: Progress) -> None:
-        self.model, self.plan, self.progress = model, plan, progress
-        self.optimizer = mg.optim.AdamW(model.parameters(), plan.lr, (0.9, 0.99))
+    def __init__(
+        self, model: Module, options: FitOptions, progress: Progress, last: Self | None = None
+    ) -> None:
+        self.model, self.options, self.progress = model, options, progress
+        self.optimizer = mg.optim.AdamW(model.parameters(), options.lr, (0.9, 0.99))
         self.carried: Carried = ()
         self.best: dict[str, Array] = {}  # the weights with the lowest validation loss so far
+        self.history: History = {"training": [], "validation": []}
+        if last is not None:
+            self.history, progress.earlier = last.history, last.updates
+
+    @property
+    def updates(self) -> int:
+        """How many the model has had, in all its runs."""
+        return self.progress.earlier + self.progress.step
+
+    def resumed_with(self, changes: dict[str, Any]) -> FitOptions:
+        """The options with which to carry on."""
+        old = asdict(self.options)
+        for name in changes.keys() - {"steps", "lr", "seed", "progress"}:
+            if name not in old or changes[name] != old[name]:
+                raise ValueError(f"a resumed run may change only steps and lr, not {name}")
+        options = FitOptions.among(old | changes)
+        if options.steps is None or options.steps < self.progress.step:
+            raise ValueError(f"steps counts all updates, and {self.progress.step} are made already")
+        return options
 
     @np.errstate(all="ignore")  # divergence is reported once, by name
     def train(self, task: Task, save: Callable[[], None], show_progress: bool) -> None:
         """Make the remaining updates, and end on the weights that validated best."""
         from tqdm.auto import tqdm
 
-        progress, steps = self.progress, self.plan.steps or task.steps
-        whole = good = self._moment()
-        par = None
+        progress, steps = self.progress, self.options.steps or task.steps
+        latest = good = self._snapshot()
+        par, regular = None, True
         bar = tqdm(total=steps, initial=progress.step, unit="update", disable=not show_progress)
         self.model.train()
         try:
@@ -104,16 +152,20 @@ class Run:
                 par = par or max(task.blind_loss, loss)
                 if not loss < HOPELESS * par:
                     raise FloatingPointError(f"the loss is {loss:.3g}")
-                if loss <= par:
-                    good = whole
+                if loss <= par and regular:
+                    good = latest
                 if progress.step >= steps:  # the last loss only vouches for the last update
                     break
                 self._update(mine, steps)
                 self.carried, progress.step = carried, progress.step + 1
+                self.history["training"].append((self.updates, loss))
                 due = progress.step * CHECKS % steps < CHECKS
                 if due and task.validate:
                     self._validate(task.validate)
-                whole = self._moment()
+                # The clock bounds what Ctrl-C loses. It differs by rank, so `good` ignores it.
+                regular = due or progress.step % SNAPSHOT_EVERY == 0
+                if regular or time.monotonic() > latest.time + 1:
+                    latest = self._snapshot()
                 if due:
                     save()
                 best = f", validation {progress.best_loss:.3f}" if self.best else ""
@@ -128,11 +180,11 @@ class Run:
             self._return_to(good)
             save()
             raise FloatingPointError(
-                f"training diverged after {failed_at} updates ({error}). The model keeps its last "
-                f"good weights, from update {good.step}; try a learning rate below {self.plan.lr:g}"
+                f"training diverged after {failed_at} updates ({error}). The model keeps its good "
+                f"weights from update {good.step}; try a learning rate below {self.options.lr:g}"
             ) from error
         except (KeyboardInterrupt, ConnectionAbortedError):  # Ctrl-C, or another rank's end
-            self._return_to(whole)  # it may have come halfway through an update
+            self._return_to(latest)  # it may have come halfway through an update
             save()
             raise
         finally:
@@ -145,45 +197,49 @@ class Run:
 
     def _forward(self, task: Task) -> Outcome:
         """Run this rank's rows of the next batch. A lone process has them all."""
-        mg.manual_seed(self.progress.seed + self.progress.step)
-        rows = parallel.share(self.plan.batch_size)
+        seed, step = self.progress.seed, self.progress.step
+        mg.manual_seed(seed + step)
+        rows = parallel.share(self.options.batch_size)
         if rows.start == rows.stop:  # there are more ranks than rows
             return Outcome(mg.tensor(0.0), 0)
-        return task.loss(self.progress.step, rows, tuple(part[:, rows] for part in self.carried))
+        arrays, terms = task.batch(step, rows, np.random.default_rng(seed + step))
+        loss, *state = task.loss(self.model, *arrays, *(part[:, rows] for part in self.carried))
+        return Outcome(loss, terms, tuple(part.numpy() for part in state))
 
     def _update(self, mine: Outcome, steps: int) -> None:
-        optimizer, plan = self.optimizer, self.plan
+        optimizer, options = self.optimizer, self.options
         optimizer.zero_grad()
         if mine.terms:
             mine.loss.backward()
         parallel.average_gradients(optimizer.parameters, mine.terms)
-        mg.optim.clip_grad_norm(optimizer.parameters, plan.clip)
-        optimizer.lr = plan.lr * mg.optim.warmup_cosine(self.progress.step, steps, steps // 50)
-        optimizer.weight_decay = plan.weight_decay
+        mg.optim.clip_grad_norm(optimizer.parameters, options.clip)
+        optimizer.lr = options.lr * mg.optim.warmup_cosine(self.progress.step, steps, steps // 50)
+        optimizer.weight_decay = options.weight_decay
         optimizer.step()
 
     def _validate(self, validate: Callable[[], float]) -> None:
         loss, best = parallel.broadcast(validate()), self.progress.best_loss
+        self.history["validation"].append((self.updates, loss))
         if loss < (math.inf if best is None else best):
             self.best, self.progress.best_loss = self.model.state_dict(), loss
 
-    def _moment(self) -> Moment:
-        optimizer = self.optimizer
-        values = [p.value for p in optimizer.parameters]
-        counts, moments = [*optimizer.counts], [*optimizer.moments]
-        return Moment(self.progress.step, self.carried, values, counts, moments)
+    def _snapshot(self) -> Snapshot:
+        states = self.model.state_dict(), self.optimizer.state_dict()
+        return Snapshot(self.progress.step, self.carried, *states, time.monotonic())
 
-    def _return_to(self, moment: Moment) -> None:
-        optimizer = self.optimizer
-        self.progress.step, self.carried, values, optimizer.counts, optimizer.moments = moment
-        for p, value in zip(optimizer.parameters, values):
-            p.value = value
+    def _return_to(self, snapshot: Snapshot) -> None:
+        self.progress.step, self.carried = snapshot.step, snapshot.carried
+        self.model.load_state_dict(snapshot.model)
+        self.optimizer.load_state_dict(snapshot.optimizer)
+        for curve in self.history.values():
+            curve[:] = [(update, loss) for update, loss in curve if update <= self.updates]
 
     def state_dict(self) -> dict[str, Array]:
         groups = {
             "optimizer": self.optimizer.state_dict(),
             "best": self.best,
             "carried": {str(i): part for i, part in enumerate(self.carried)},
+            "history": {name: np.array(curve) for name, curve in self.history.items() if curve},
         }
         return {f"{name}.{key}": a for name, group in groups.items() for key, a in group.items()}
 
@@ -193,6 +249,8 @@ class Run:
             self.best = matched(arrays, self.model.state_dict(), "model", "best.")
         carried = under("carried.", arrays)
         self.carried = tuple(carried[str(i)] for i in range(len(carried)))
+        for name, curve in under("history.", arrays).items():
+            self.history[name] = [(int(update), loss) for update, loss in curve.tolist()]
 
 
 def _whole_batch(mine: Outcome) -> tuple[float, Carried]:
