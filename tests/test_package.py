@@ -40,7 +40,7 @@ def test_imports_run_one_way():
 def test_a_clone_with_no_symlinks_imports_whole(tmp_path):
     for folder in "minigrad", "models", "viz":
         links = shutil.ignore_patterns("models", "viz", "__pycache__")
-        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=links)
+        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=links, copy_function=shutil.copy)
     for link in "models", "viz":
         (tmp_path / "minigrad" / link).write_text(f"../{link}")  # what Git leaves in its place
     program = "from minigrad import models, viz; print(models.__file__, viz.__file__)"

@@ -27,8 +27,10 @@ def check_regular(path: FilePath) -> None:
 def check_writable(path: FilePath) -> None:
     """Find a mistaken path before a long run, and not after it."""
     try:
-        with _draft(path):
-            pass
+        with _draft(path) as (_, target):
+            if not target.exists():  # Windows objects to a long name only when it is made
+                target.touch(exist_ok=False)
+                target.unlink()
     except OSError as error:
         raise ValueError(f"cannot write {path}: {error.strerror}") from error
 
