@@ -8,17 +8,21 @@ from minigrad import ops as ops
 from minigrad import optim as optim
 from minigrad import parallel as parallel
 from minigrad import protocols as protocols
+from minigrad import random as random
 from minigrad.checking import GradcheckError, gradcheck
 from minigrad.compiler import get_num_threads, set_num_threads
 from minigrad.custom import defop
 from minigrad.derivatives import grad, hessian, jacobian, jvp
 from minigrad.files import load, save
 from minigrad.loops.scan import PlainLoopWarning, scan
+from minigrad.loops.timelines import timelines
 from minigrad.losses import binary_cross_entropy_with_logits, cross_entropy, mse_loss
 from minigrad.modes import detect_anomaly, eager, no_grad
 from minigrad.ops import (
     abs,
     add,
+    argmax,
+    argmin,
     astype,
     broadcast_to,
     clip,
@@ -63,9 +67,8 @@ from minigrad.ops import (
     var,
     where,
 )
-from minigrad.seeding import manual_seed
+from minigrad.random import manual_seed
 from minigrad.tensors import Tensor, tensor
-from minigrad.timeline import timelines
 
 # Where Git makes no symlinks, as on Windows, a clone has `models` and `viz` only one folder up.
 if os.path.isfile(os.path.join(__path__[0], "models")):
@@ -79,6 +82,8 @@ __all__ = [
     "Tensor",
     "abs",
     "add",
+    "argmax",
+    "argmin",
     "astype",
     "binary_cross_entropy_with_logits",
     "broadcast_to",

@@ -1,6 +1,6 @@
 """`gradcheck`: the rules' derivatives against central finite differences.
 
-One backward walk from random output weights u gives the gradient of u·f. Each input's elements are
+One backward pass from random output weights u gives the gradient of u·f. Each input's elements are
 then nudged a group at a time, in a random direction. A group that disagrees is halved until one
 element is left, so a large input costs a few dozen calls of f and still gets a precise report.
 """
@@ -19,7 +19,7 @@ from minigrad import ops
 from minigrad.derivatives import pull_back
 from minigrad.graph import history
 from minigrad.modes import switched
-from minigrad.tensors import Array, Tensor, Value, as_tensor
+from minigrad.tensors import Array, Tensor, Value, as_tensor, wrap
 
 Labelled = list[tuple[str, Tensor]]
 
@@ -102,15 +102,15 @@ class _Check:
         self.random = np.random.default_rng(order)
         self.outputs = function()
         self.y = _joined(self.outputs)
-        if np.isnan(self.y.value).any():
-            label = _element(self.outputs, int(np.isnan(self.y.value).argmax()))
+        if np.isnan(self.y._value).any():
+            label = _element(self.outputs, int(np.isnan(self.y._value).argmax()))
             raise GradcheckError(f"{label} is NaN; choose inputs inside the function's domain")
-        self.weights = self._direction(self.y.size) * np.isfinite(self.y.value)
+        self.weights = self._direction(self.y.size) * np.isfinite(self.y._value)
 
     def run(self) -> _Check:
         gradients = pull_back(self.y, [x for _, x in self.leaves], self.weights)
         for (label, x), gradient in zip(self.leaves, gradients):
-            g = gradient.value.reshape(-1)
+            g = gradient._value.reshape(-1)
             # Gradients of like size go together, so that a large one cannot hide a small one.
             groups = np.array_split(np.argsort(np.abs(g)), GROUPS)[::-1]
             while groups:
@@ -124,7 +124,7 @@ class _Check:
 
     def of_gradients(self) -> _Check:
         """The check of the next order. The weights join the inputs: a rule must record g too."""
-        weights = Tensor(self.weights, requires_grad=True)
+        weights = wrap(self.weights, True)
 
         def gradients() -> Labelled:
             labels, leaves = zip(*self.leaves)
@@ -142,28 +142,29 @@ class _Check:
 
     def _nudges(self, x: Tensor, group: Array) -> Iterator[_Nudge]:
         """Central differences along one random direction, with each size of step in turn."""
-        sizes = np.abs(np.nan_to_num(x.value.flat[group], posinf=0, neginf=0))
+        sizes = np.abs(np.nan_to_num(x._value.flat[group], posinf=0, neginf=0))
         direction = self._direction(group.size)
         steps = [step * np.maximum(sizes, 1) for step in STEPS]
         if 0 < sizes.min() < 1e-3:  # near a pole, as for log(1e-9)
             steps.append(STEPS[0] * sizes)
         for step in steps:
             above, below = (self._at(x, group, sign * step * direction) for sign in (1, -1))
-            moved = np.isfinite(self.y.value) & (above != below)
+            moved = np.isfinite(self.y._value) & (above != below)
             unit = step.max()
             if moved.any() or step.min() >= min(STEPS):  # or else the step was rounded away
                 change = np.subtract(above, below, out=np.zeros(moved.shape), where=moved)
-                noise = ROUNDING * np.abs(self.y.value[moved]).max(initial=0) * moved.sum() ** 0.5
+                noise = ROUNDING * np.abs(self.y._value[moved]).max(initial=0) * moved.sum() ** 0.5
                 yield _Nudge(direction * step / unit, change / (2 * unit), noise / steps[0].max())
 
     def _at(self, x: Tensor, group: Array, shift: Array) -> Array:
-        before, x.value = x.value, x.value.copy()
-        x.value.flat[group] += shift
+        before, nudged = x._value, x._value.copy()
+        nudged.flat[group] += shift
         try:
+            x._replace(nudged)
             with np.errstate(all="ignore"):
-                return _joined(self.function()).value
+                return _joined(self.function())._value
         finally:
-            x.value = before
+            x._replace(before)
 
     def _agrees(self, g: Array, nudge: _Nudge) -> bool:
         allowed = self.atol + self.rtol * np.abs(g * nudge.inputs).max()
@@ -178,7 +179,7 @@ class _Check:
         def by_rules(rows: Array) -> float:
             weights = np.zeros_like(self.weights)
             weights[rows] = self.weights[rows]
-            return float(pull_back(self.y, [x], weights)[0].value.flat[int(place[0])])
+            return float(pull_back(self.y, [x], weights)[0]._value.flat[int(place[0])])
 
         def error(rows: Array) -> float:
             gap = by_rules(rows) - self.weights[rows] @ column[rows]
@@ -191,13 +192,13 @@ class _Check:
         return GradcheckError(
             f"wrong derivative{'' if self.order == 1 else f' of order {self.order}'} of "
             f"{_element(self.outputs, row)} with respect to {_element([(label, x)], place[0])}, "
-            f"at {x.value.flat[int(place[0])]:.8g}: the rules give "
+            f"at {x._value.flat[int(place[0])]:.8g}: the rules give "
             f"{by_rules(rows) / self.weights[row]:.8g} and finite differences give "
             f"{column[row]:.8g}. {self._advice()}"
         )
 
     def _advice(self) -> str:
-        if not np.array_equal(_joined(self.function()).value, self.y.value):
+        if not np.array_equal(_joined(self.function())._value, self.y._value):
             return "f changes from call to call: turn off dropout, or seed its random numbers in f"
         if any(y.dtype != np.float64 for _, y in self.outputs):
             return "f rounds to a narrower float, which spoils finite differences: remove the cast"
@@ -220,13 +221,13 @@ def _is_module(x: Value) -> bool:
 def _as_leaf(x: Value) -> Value:
     """Floats become leaves. A leaf stays itself, because f may close over it."""
     if isinstance(x, Tensor):
-        return x if x.node is None else Tensor(x.value, x.requires_grad)
+        return x if x.node is None else wrap(x._value, x.requires_grad)
     if type(x) in (tuple, list) and any(isinstance(part, Tensor | np.ndarray) for part in x):
         parts = [_as_leaf(part) for part in x]  # such as an LSTM's state
         return x if all(map(operator.is_, parts, x)) else type(x)(parts)
     if isinstance(x, np.ndarray | np.generic | list | float):
         leaf = as_tensor(x)
-        return Tensor(leaf.value, True) if leaf.dtype.kind == "f" else x
+        return wrap(leaf._value, True) if leaf.dtype.kind == "f" else x
     return x
 
 
@@ -270,9 +271,9 @@ def _leaves(f: Any, inputs: dict[str, Value]) -> Labelled:
 
 def widen(x: Tensor, restore: ExitStack) -> None:
     """Make x float64 until `restore` gives back the very array, which older graphs rely on."""
-    for name in ("value", "requires_grad"):
-        restore.callback(setattr, x, name, getattr(x, name))
-    x.value = x.value.astype(np.float64)
+    restore.callback(setattr, x, "requires_grad", x.requires_grad)
+    restore.callback(x._replace, x._value)
+    x._replace(x._value.astype(np.float64))
 
 
 def _outputs(label: str, result: Any) -> Iterator[tuple[str, Tensor]]:

@@ -10,7 +10,9 @@ from minigrad.tensors import Tensor, Value, read_only, to_array
 
 
 class CustomOp(Op):
-    """An op whose forward may do anything, so that it can only be run, never looked into."""
+    """An op whose forward and rules may do anything. `original` is the forward as it was given."""
+
+    original: Callable[..., Any]
 
     def __call__(self, *inputs: Value, **settings: Any) -> Value:
         for name, setting in settings.items():
@@ -46,7 +48,9 @@ def defop(name: str, forward: Callable[..., Any], *rules: Rule | None) -> Op:
             if gradient is None:
                 raise TypeError(f"rule {i} of {name} returned None instead of a gradient")
             if isinstance(gradient, Tensor) and not isinstance(y, Tensor):
-                gradient = gradient.value  # the rule closed over a tensor, in a walk on arrays
+                gradient = (
+                    gradient.numpy()
+                )  # the rule closed over a tensor, in a backward pass on arrays
             if not isinstance(gradient, Tensor):
                 gradient = to_array(gradient)
             shape, own = gradient.shape, inputs[i].shape
@@ -62,7 +66,9 @@ def defop(name: str, forward: Callable[..., Any], *rules: Rule | None) -> Op:
         return guarded_rule
 
     checked = [None if rule is None else guarded(i, rule) for i, rule in enumerate(rules)]
-    return CustomOp(name, guarded_forward, *checked)
+    op = CustomOp(name, None, guarded_forward, *checked)
+    op.original = forward
+    return op
 
 
 def _protected(x: Value) -> Value:

@@ -1,14 +1,12 @@
 """Losses that stay accurate at extreme logits, and refuse targets that do not fit."""
 
-from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
 
-import minigrad as mg  # for the compiler, which is built on this module
 from minigrad import ops
-from minigrad.graph import Op
-from minigrad.modes import mode
+from minigrad.graph import Kind, Op
+from minigrad.modes import Backend
 from minigrad.tensors import Value, as_tensor, shape_of
 
 Reduction = Literal["mean", "sum", "none"]
@@ -27,31 +25,32 @@ def binary_cross_entropy_with_logits(
     _check_same_shape("binary_cross_entropy_with_logits", logits, target)
     x = ops.as_float(as_tensor(logits))
     t = as_tensor(target).astype(x.dtype)
-    data = mode.recording is None and not t.requires_grad  # reading a value would stop a compile
-    if data and (strays := t.value[(t.value < 0) | (t.value > 1)]).size:
-        raise ValueError(f"targets are from 0 to 1, not {strays[0]}; for ±1, pass (t + 1) / 2")
+    t = ops.require(
+        t, (t < 0) | (t > 1), "targets are from 0 to 1, not {}; for ±1, pass (t + 1) / 2"
+    )
     return _reduce(t * ops.softplus(-x) + (1 - t) * ops.softplus(x), reduction)
 
 
-def _surprise(logits: Value, labels: Value, classes: Value) -> list[Value]:
-    return [-ops.sum(ops.where(labels[..., None] == classes, ops.log_softmax(logits), 0), -1)]
+def _cross_entropy(logits: Value, labels: Value) -> Value:
+    shifted = logits - ops.peak(logits, (logits.ndim - 1,))
+    picked = ops.take_along_axis(shifted, labels[..., None])[..., 0]
+    return ops.log(ops.sum(ops.exp(shifted), -1)) - picked
 
 
-def _surprise_slope(logits: Value, labels: Value, g: Value, classes: Value) -> list[Value]:
-    return [g[..., None] * (ops.softmax(logits) - (labels[..., None] == classes))]
+def _cross_entropy_rule(g: Value, logits: Value, labels: Value) -> Value:
+    classes = np.arange(logits.shape[-1], dtype=np.int32)
+    return g[..., None] * (
+        ops.softmax(logits) - (ops.astype(labels, np.int32)[..., None] == classes)
+    )
 
 
-surprise = Op(
+cross_entropy_op = Op(
     "cross_entropy",
-    lambda logits, labels, classes: _by_rows(_surprise, logits, labels, shared=classes),
-    lambda g, y, logits, labels, classes: _by_rows(
-        _surprise_slope, logits, labels, g, shared=classes
-    ),
+    Kind.REDUCTION,
+    lambda logits, labels, axis: Backend.run(_cross_entropy, logits, labels),
+    lambda g, y, logits, labels, axis: Backend.run(_cross_entropy_rule, g, logits, labels),
+    in_ops=lambda logits, labels, axis: _cross_entropy(logits, labels),
 )
-
-
-def _by_rows(function: Callable[..., list[Value]], *arrays: Value, shared: Value) -> Value:
-    return mg.compiler.large.by_rows(function, arrays, [shared])[0]
 
 
 def cross_entropy(
@@ -64,7 +63,7 @@ def cross_entropy(
     >>> round(mg.cross_entropy(mg.tensor([[0.0, 0.0]]), [1]).item(), 4)
     0.6931
     """
-    logits, labels = ops.as_float(as_tensor(logits)), as_tensor(targets).numpy()
+    logits, labels = ops.as_float(as_tensor(logits)), as_tensor(targets)
     if logits.ndim == 0 or labels.shape != logits.shape[:-1]:
         raise ValueError(
             f"logits of shape {logits.shape}, with classes on the last axis, need targets of "
@@ -72,24 +71,22 @@ def cross_entropy(
         )
     if labels.size and labels.dtype.kind not in "iu":
         raise TypeError(f"targets must be class numbers, not {labels.dtype}; use .astype(int)")
-    classes = np.arange(logits.shape[-1])
+    classes, labels = logits.shape[-1], labels.astype(int)
     counted = labels != ignore_index
-    if (strays := labels[counted & ((labels < 0) | (labels >= len(classes)))]).size:
-        raise ValueError(
-            f"target {strays[0]} is not a class: expected 0 to {len(classes) - 1}, "
-            f"or ignore_index={ignore_index}"
-        )
-    if counted.size and counted.all():
-        return _reduce(surprise(logits, labels, classes), reduction)
+    message = f"target {{}} is not a class: expected 0 to {classes - 1}, or {ignore_index=}"
+    labels = ops.require(labels, counted & ((labels < 0) | (labels >= classes)), message)
     # Ignored rows are cleared first, because padding may hold NaN.
-    losses = surprise(ops.where(counted[..., None], logits, 0), labels, classes)
-    return _reduce(ops.where(counted, losses, 0), reduction, int(counted.sum()))
+    logits, labels = ops.where(counted[..., None], logits, 0), ops.where(counted, labels, 0)
+    losses = cross_entropy_op(logits, labels, axis=(labels.ndim,))
+    return _reduce(ops.where(counted, losses, 0), reduction, counted)
 
 
-def _reduce(losses: Value, reduction: Reduction, count: int | None = None) -> Value:
+def _reduce(losses: Value, reduction: Reduction, counted: Value = None) -> Value:
     match reduction:
+        case "mean" if counted is not None:
+            return ops.sum(losses) / ops.maximum(ops.sum(counted), 1).astype(losses.dtype)
         case "mean":
-            return ops.mean(losses) if count is None else ops.sum(losses) / max(count, 1)
+            return ops.mean(losses)
         case "sum":
             return ops.sum(losses)
         case "none":

@@ -25,11 +25,6 @@ def _reflected(name: str) -> Callable[[Value, Value], Value]:
     return lambda self, other: getattr(mg.ops, name)(other, self)
 
 
-def _ungraded(name: str) -> Callable[..., Value]:
-    """An array's method whose results, positions or booleans, have no gradient to lose."""
-    return lambda self, *args, **options: mg.tensor(getattr(self.numpy(), name)(*args, **options))
-
-
 class OpMethods:
     """The base of `Tensor`. It holds nothing, and only passes each call on to an op."""
 
@@ -85,8 +80,13 @@ class OpMethods:
     tanh, sigmoid, relu = _method("tanh"), _method("sigmoid"), _method("relu")
     exp, log, sqrt, abs = _method("exp"), _method("log"), _method("sqrt"), _method("abs")
     softmax, log_softmax, dot = _method("softmax"), _method("log_softmax"), _method("dot")
-    argmax, argmin = _ungraded("argmax"), _ungraded("argmin")
-    any, all = _ungraded("any"), _ungraded("all")
+    argmax, argmin = _method("argmax"), _method("argmin")
+
+    def any(self, axis: Axes = None, keepdims: bool = False) -> Value:
+        return mg.sum(self != 0, axis, keepdims) > 0
+
+    def all(self, axis: Axes = None, keepdims: bool = False) -> Value:
+        return mg.sum(self == 0, axis, keepdims) == 0
 
     __add__, __radd__ = _operator("add"), _reflected("add")
     __sub__, __rsub__ = _operator("subtract"), _reflected("subtract")
@@ -94,8 +94,8 @@ class OpMethods:
     __truediv__, __rtruediv__ = _operator("divide"), _reflected("divide")
     __pow__, __rpow__ = _operator("power"), _reflected("power")
     __matmul__, __rmatmul__ = _operator("matmul"), _reflected("matmul")
-    __and__, __rand__ = _operator("both"), _reflected("both")
-    __or__, __ror__ = _operator("either"), _reflected("either")
+    __and__, __rand__ = _operator("bitwise_and"), _reflected("bitwise_and")
+    __or__, __ror__ = _operator("bitwise_or"), _reflected("bitwise_or")
     __lt__, __le__ = _operator("less"), _operator("less_equal")
     __gt__, __ge__ = _reflected("less"), _reflected("less_equal")
     __getitem__ = _operator("getitem")

@@ -3,34 +3,52 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from minigrad.loops.recording import Recording
+
+class Trace(Protocol):
+    """What takes the engine's place while a function is traced. `minigrad.tracing` has one."""
+
+    def record(self, op: Any, inputs: Sequence[Any], settings: dict[str, Any]) -> Any:
+        """Write an op down instead of running it."""
+
+    def intercept(self, method: str, *arguments: Any) -> Any:
+        """Stand in for a method that reads or changes a tensor, or return NotImplemented."""
 
 
 class Mode(threading.local):
     grad = True  # ops add nodes to the graph
-    eager = False  # scan runs the plain loop
+    eager = False  # scan and jit run as plain Python
     anomaly = False  # ops raise at the first NaN or infinity
     step: int | None = None  # the step that the plain loop is at
     named: list[tuple[str, Any]] | None = None  # what that step has named so far
-    recording: Recording | None = None  # where ops are written down instead of being run
+    trace: Trace | None = None
 
 
 mode = Mode()
+
+
+class Backend:
+    """How a large job on arrays is run. The compiler puts a faster way here."""
+
+    run: Callable[..., Any] = staticmethod(lambda f, *arrays, **settings: f(*arrays, **settings))
+
+
+def traced(method: str, *arguments: Any) -> Any:
+    """What the current trace makes of a call, or NotImplemented if it is to run as usual."""
+    return NotImplemented if mode.trace is None else mode.trace.intercept(method, *arguments)
 
 
 @contextmanager
 def switched(name: str, value: Any) -> Iterator[None]:
     """Set one switch for the length of a `with` block or a decorated function."""
     before = getattr(mode, name)
-    setattr(mode, name, value)
     try:
+        setattr(mode, name, value)
         yield
     finally:
         setattr(mode, name, before)
@@ -50,7 +68,7 @@ def no_grad() -> Iterator[None]:
 
 @contextmanager
 def eager() -> Iterator[None]:
-    """Run every `scan` as the plain Python loop, where a debugger or `print` sees each step."""
+    """Run `scan` and `jit` as plain Python, where a debugger or `print` sees each step."""
     with switched("eager", True):
         yield
 

@@ -16,7 +16,7 @@ _SAME_NAME = """
     add subtract multiply divide negative power matmul exp log log1p sqrt abs sin cos tanh sign
     maximum minimum clip where less less_equal equal not_equal invert sum mean var std max min
     cumsum stack split reshape transpose swapaxes expand_dims squeeze broadcast_to flip
-    take_along_axis dot outer
+    take_along_axis dot outer argmax argmin bitwise_and bitwise_or
 """
 
 RECORDED: dict[Any, Callable[..., Value]] = {
@@ -27,8 +27,6 @@ RECORDED: dict[Any, Callable[..., Value]] = {
     np.astype: ops.astype,
     np.greater: lambda a, b: ops.less(b, a),
     np.greater_equal: lambda a, b: ops.less_equal(b, a),
-    np.bitwise_and: ops.both,
-    np.bitwise_or: ops.either,
     np.square: lambda x: x**2,
     np.ravel: lambda x: x.ravel(),
     np.shape: lambda x: x.shape,

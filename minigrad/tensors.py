@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-import minigrad as mg  # for the ops and the walk, which are built on this module
+import minigrad as mg  # for the ops and the backward pass, which are built on this module
 from minigrad.methods import OpMethods
-from minigrad.modes import mode
+from minigrad.modes import mode, traced
 
 if TYPE_CHECKING:
     from minigrad.graph import Node
@@ -50,33 +50,51 @@ class HookHandle:
             self.hooks.remove(self.hook)
 
 
+class Changes:
+    """Counts the changes that a traced function could depend on, so that `jit` sees them at once."""
+
+    count = 0
+
+
+class Watched:
+    """The base of modules and optimizers, whose attributes stay live under `jit`."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        object.__setattr__(self, name, value)
+        Changes.count += 1
+
+    def __delattr__(self, name: str) -> None:
+        object.__delattr__(self, name)
+        Changes.count += 1
+
+
 class Tensor(OpMethods):
     """An array in a graph. Make one with `mg.tensor`.
 
-    A tensor is output number `index` of its `node`, or a leaf if it has no node.
+    A tensor is output number `index` of its `node`, or a leaf if it has no node. `tracked` and
+    `stored_grad` are `requires_grad` and `grad`, without the checks.
     """
 
-    __slots__ = ("__weakref__", "index", "leaf_notes", "node", "stored_grad", "tracked", "value")
+    __slots__ = ("__weakref__", "_value", "index", "leaf_notes", "node", "stored_grad", "tracked")
 
-    def __init__(
-        self, value: Array, requires_grad: bool = False, node: Node | None = None, index: int = 0
-    ) -> None:
-        self.value = value
-        self.tracked = requires_grad  # `requires_grad`, without the checks on setting it
-        self.stored_grad: Array | None = None  # `grad`, likewise
-        self.node = node
-        self.index = index
-        self.leaf_notes: Notes | None = None
+    node: Node | None
+    stored_grad: Array | None
+    leaf_notes: Notes | None
+
+    def __init__(self, data: ArrayLike, requires_grad: bool = False) -> None:
+        self._value, self.tracked, self.node, self.index = to_array(data), False, None, 0
+        self.stored_grad = self.leaf_notes = None
+        self.requires_grad = requires_grad
 
     # What it holds
 
     @property
     def shape(self) -> Shape:
-        return self.value.shape
+        return self._value.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self.value.dtype
+        return self._value.dtype
 
     @property
     def ndim(self) -> int:
@@ -88,9 +106,16 @@ class Tensor(OpMethods):
 
     def numpy(self) -> Array:
         """The values, read-only and outside the graph."""
-        if mode.recording is not None:
-            mode.recording.peeked = True
-        return read_only(self.value)
+        traced("read", self)
+        return read_only(self._value)
+
+    def _hidden(self, *_: Value) -> NoReturn:
+        raise AttributeError(
+            "a tensor's array cannot be reached or replaced: read it with .numpy() or .item(), "
+            "and give a parameter new values with .assign(w.numpy() - lr * w.grad)"
+        )
+
+    value = data = property(_hidden, _hidden)
 
     def item(self) -> Any:
         if self.size != 1:
@@ -105,17 +130,21 @@ class Tensor(OpMethods):
 
     def assign(self, data: Value) -> None:
         """Give a parameter new values, of the same shape. Existing graphs keep the old ones."""
-        if mode.recording is not None:
-            mode.recording.abandon("it assigns to a parameter")
+        if traced("assign", self, data) is not NotImplemented:
+            return
         if self.node is not None:
             raise ValueError(
                 f"only a leaf can be assigned to, and this is a result of {self.node.op.name}; "
                 "assign to the parameter behind it"
             )
-        self.value = self._fitted(data, "values")
+        self._replace(self._fitted(data, "values"))
+
+    def _replace(self, array: Array) -> None:
+        self._value = array
+        Changes.count += 1
 
     def _fitted(self, data: Value, what: str) -> Array:
-        array = to_array(data.value if isinstance(data, Tensor) else data, self.dtype)
+        array = to_array(data.numpy() if isinstance(data, Tensor) else data, self.dtype)
         if array.shape != self.shape:
             raise ValueError(
                 f"{self.describe()} cannot be given {what} of shape {array.shape}; reshape to fit"
@@ -138,19 +167,26 @@ class Tensor(OpMethods):
                 f"only floats have gradients, and this tensor is {self.dtype}; "
                 "write 1.0 for 1, or pass dtype=float"
             )
-        if self.node is not None and wanted != self.tracked:
+        if wanted == self.tracked:
+            return
+        traced("set_requires_grad", self)
+        if self.node is not None:
             if self.tracked:
                 raise ValueError("only a leaf can stop requiring a gradient; use .detach()")
             self.node, self.index = None, 0  # no gradient goes further back, so it is a leaf
         self.tracked = bool(wanted)
+        Changes.count += 1
 
     @property
     def grad(self) -> Array | None:
         """What `backward` has added up here, in this tensor's shape and dtype. None clears it."""
-        return self.stored_grad
+        gradient: Array | None = traced("get_grad", self)
+        return self.stored_grad if gradient is NotImplemented else gradient
 
     @grad.setter
     def grad(self, gradient: Value) -> None:
+        if traced("set_grad", self, gradient) is not NotImplemented:
+            return
         if gradient is not None and gradient is not self.stored_grad:
             gradient = self._fitted(gradient, "a gradient")
         self.stored_grad = gradient
@@ -200,8 +236,8 @@ class Tensor(OpMethods):
         return HookHandle(hooks, hook)
 
     def _watched(self, method: str) -> Notes:
-        if mode.recording is not None:
-            mode.recording.abandon(f"it sets a hook with {method}")
+        traced("set_hook", self)
+        Changes.count += 1
         if not self.requires_grad:
             raise RuntimeError(
                 f"{method} needs a tensor that gets a gradient, and {self.describe()} does not; "
@@ -255,7 +291,7 @@ class Tensor(OpMethods):
                 "use .numpy() for its values, as in a plot, or .detach()"
             )
         kept = {"stored_grad": self.stored_grad, "leaf_notes": Notes(self.name)}
-        return Tensor, (self.value, self.tracked), (None, kept)
+        return Tensor, (self.numpy(), self.tracked), (None, kept)
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else repr(self)
@@ -303,17 +339,36 @@ def tensor(
     >>> x.grad
     array([2., 4.])
     """
-    leaf = Tensor(to_array(data, dtype))
-    leaf.requires_grad = requires_grad
+    if isinstance(data, Tensor) and mode.trace is not None and requires_grad is False:
+        leaf: Tensor = mg.astype(data, dtype or data.dtype).detach()
+    else:
+        leaf = wrap(to_array(data, dtype))
+        leaf.requires_grad = requires_grad
     return leaf if name is None else leaf.named(name)
 
 
+def wrap(value: Value, tracked: bool = False, node: Node | None = None, index: int = 0) -> Tensor:
+    """A tensor around an array that nobody else can change. Nothing is copied or checked."""
+    made = _new(Tensor)
+    made._value, made.tracked, made.node, made.index = value, tracked, node, index
+    made.stored_grad = made.leaf_notes = None
+    return made
+
+
+_new = object.__new__
+
+
 def as_tensor(data: Value) -> Tensor:
-    return data if isinstance(data, Tensor) else Tensor(to_array(data))
+    return data if isinstance(data, Tensor) else wrap(to_array(data))
 
 
 def to_array(data: Value, dtype: DTypeLike | None = None) -> Array:
     """A copy of `data` that nobody else can change."""
+    if type(data) is not np.ndarray and _is_masked(data):
+        raise ValueError(
+            "a tensor has no mask, so the masked entries would count as data; choose their "
+            "values with array.filled(...), and leave them out with mg.where or lengths="
+        )
     try:
         array = np.array(data, dtype, order="C")
     except ValueError as error:
@@ -329,6 +384,12 @@ def to_array(data: Value, dtype: DTypeLike | None = None) -> Array:
             f"(from {type(data).__name__}); convert the data to numbers first"
         )
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _is_masked(data: Value) -> bool:
+    if type(data) in (list, tuple):
+        return not NUMBERS.issuperset(map(type, data)) and any(map(_is_masked, data))
+    return isinstance(data, np.ndarray) and bool(np.any(getattr(data, "mask", False)))
 
 
 def shape_of(x: Value) -> Shape:

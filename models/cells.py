@@ -15,7 +15,7 @@ import minigrad as mg
 from minigrad.loops.nesting import flatten, unflatten
 from minigrad.models import pytorch
 from minigrad.models.module import Module, check_sizes, uniform
-from minigrad.seeding import generator
+from minigrad.random import generator
 from minigrad.tensors import Array, Tensor, Value, as_tensor
 
 NONLINEARITIES: dict[str, Any] = {"tanh": mg.tanh, "relu": mg.relu, "identity": lambda a: a}

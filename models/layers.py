@@ -7,8 +7,9 @@ from numpy.typing import DTypeLike
 
 import minigrad as mg
 from minigrad.models.module import Module, check_probabilities, check_sizes, uniform
-from minigrad.seeding import generator
-from minigrad.tensors import Array, Shape, Value, as_tensor
+from minigrad.ops import require
+from minigrad.random import generator
+from minigrad.tensors import Shape, Value, as_tensor
 
 
 class Linear(Module):
@@ -48,13 +49,8 @@ class Embedding(Module):
         tokens, count = as_tensor(tokens), len(self.weight)
         if tokens.dtype.kind not in "iu":
             raise TypeError(f"tokens must be integers, not {tokens.dtype}; use .astype(int)")
-        if type(tokens) is not mg.Tensor:  # a recorded step has no values: let the lookup refuse
-            tokens = mg.where(tokens < 0, count, tokens.astype(int))
-        else:
-            ids = tokens.value
-            for stray in ids[(ids < 0) | (ids >= count)]:
-                raise IndexError(f"token {stray} has no embedding: expected 0 to {count - 1}")
-        return self.weight[tokens]
+        message = f"token {{}} has no embedding: expected 0 to {count - 1}"
+        return self.weight[require(tokens, (tokens < 0) | (tokens >= count), message, IndexError)]
 
 
 class LayerNorm(Module):
@@ -93,10 +89,10 @@ class Dropout(Module):
         return x * dropout_mask(x.shape, self.p, x.dtype) if self.training and self.p else x
 
 
-def dropout_mask(shape: Shape, p: float, dtype: np.dtype[np.generic]) -> Array:
+def dropout_mask(shape: Shape, p: float, dtype: np.dtype[np.generic]) -> Value:
     """0 with probability p, and otherwise 1 / (1 − p), so that its mean is 1."""
-    kept = mg.parallel.random_rows(shape) >= p
-    return np.multiply(kept, 1 / (1 - p) if p < 1 else 0, dtype=np.result_type(dtype, 1.0))
+    kept = mg.parallel.random_rows(shape) >= float(p)
+    return kept.astype(np.result_type(dtype, 1.0)) * (1 / (1 - float(p)) if p < 1 else 0)
 
 
 def features(layer: Module, x: Value, size: int, dtype: DTypeLike) -> Value:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
@@ -10,11 +11,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from minigrad.files.matching import as_array, matched
-from minigrad.seeding import generator
-from minigrad.tensors import Array, Shape, Tensor, Value, tensor
+from minigrad.random import generator
+from minigrad.tensors import Array, Shape, Tensor, Value, Watched, tensor
 
 
-class Module:
+class Module(Watched):
     """Keep tensors and modules in attributes, or in lists and dicts there, and write `forward`.
 
     >>> class Scale(Module):
@@ -39,7 +40,7 @@ class Module:
     def __setattr__(self, name: str, value: Any) -> None:
         if _is_leaf(value) and value.name is None:
             value.named(name)  # figures and errors show it
-        object.__setattr__(self, name, value)
+        super().__setattr__(name, value)
 
     def named_tensors(self) -> list[tuple[str, Tensor]]:
         """Each leaf tensor with its path, frozen ones too. A tied one comes under each path."""
@@ -177,7 +178,7 @@ def _replace(module: Module, replacements: dict[int, Any]) -> None:
             replacements[id(owner)] = make(new.get(i, part) for i, part in enumerate(owner))
         else:
             for key, part in new.items():
-                (vars(owner) if isinstance(owner, Module) else owner)[key] = part
+                (setattr if isinstance(owner, Module) else operator.setitem)(owner, key, part)
 
 
 def uniform(shape: int | Shape, fan: int, dtype: DTypeLike = np.float32) -> Tensor:

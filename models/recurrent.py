@@ -16,7 +16,6 @@ from minigrad.models.cells import Cell, GRUCell, LSTMCell, RNNCell
 from minigrad.models.layers import Dropout, dropout_mask, features
 from minigrad.models.module import Module, check_probabilities, check_sizes
 from minigrad.models.recurrent_dropout import with_mask
-from minigrad.ops import reshaping
 from minigrad.tensors import Array, Shape, Tensor, Value
 
 
@@ -77,7 +76,7 @@ class Recurrent(Module):
         if dtype is None:
             dtype = np.result_type(np.float32, *(weight.dtype for weight in weights))
         for weight in weights:
-            weight.value = weight.value.astype(dtype, copy=False)
+            weight._replace(weight.numpy().astype(dtype))
 
     def _weights(self) -> list[Tensor]:
         return [leaf for _, leaf in self.named_tensors() if leaf.dtype.kind == "f"]
@@ -129,7 +128,7 @@ class Recurrent(Module):
             step: Step = cell.step
             if self.recurrent_dropout and self.training:
                 mask = dropout_mask(start[0].shape, self.recurrent_dropout, start[0].dtype)
-                step = with_mask(step, Tensor(mask))
+                step = with_mask(step, mask)
 
             reverse = self.bidirectional and index % 2 == 1
             if index and not reverse:  # a new layer, which reads the one below
@@ -139,12 +138,12 @@ class Recurrent(Module):
                 step, first, x, reverse=reverse, lengths=lengths, checkpoint=self.checkpoint
             )
             y = mg.concat([y, outputs], -1) if reverse else outputs
-            ends.append(flatten(last)[0])
+            ends.append(flatten(last, nesting)[0])
 
         final = []
         for parts in zip(*ends):
             whole = parts[0] if count == 1 else mg.stack(parts)
-            final.append(_reshaped(whole, (count, *rows, *parts[0].value.shape[1:])))
+            final.append(mg.reshape(whole, (count, *rows, *parts[0].shape[1:])))
         return y, unflatten(final, nesting)
 
     def torch_state(self) -> dict[str, Array]:
@@ -175,13 +174,14 @@ def _share_of(
     state: Any, index: int, leading: Shape, examples: list[Tensor], nesting: Nesting
 ) -> list[Tensor]:
     """One cell's part of a caller's state, which must be `examples` under the `leading` axes."""
-    parts = flatten(tuple(state) if type(state) is list and len(examples) > 1 else state)[0]
+    state = tuple(state) if type(state) is list and len(examples) > 1 else state
+    parts = flatten(state, nesting)[0]
     share = []
     for part, example in zip(parts, examples):
         shape, dtype = example.shape, example.dtype
         if part.shape == leading + shape[1:]:
-            own = _reshaped(part if leading[0] == 1 else part[index], shape)
-            share.append(own if own.value.dtype is dtype else own.astype(dtype))
+            own = mg.reshape(part if leading[0] == 1 else part[index], shape)
+            share.append(own.astype(dtype))
     if not len(share) == len(parts) == len(examples):
         expected = " and ".join(str(leading + example.shape[1:]) for example in examples)
         raise ValueError(
@@ -190,11 +190,6 @@ def _share_of(
             f"but got {' and '.join(str(part.shape) for part in parts)}"
         )
     return share
-
-
-def _reshaped(x: Tensor, shape: Shape) -> Value:
-    """When streaming, four of these as ops would cost as much as the step itself."""
-    return reshaping(x, shape=shape) if x.tracked else Tensor(x.value.reshape(shape))
 
 
 class RNN(Recurrent):

@@ -7,16 +7,16 @@ would compound from step to step.
 
 from typing import Any
 
-from minigrad import ops
+from minigrad.graph import Kind
 from minigrad.loops.body import Step
 from minigrad.loops.nesting import flatten, unflatten
-from minigrad.loops.program import Instruction, Program, Spec
-from minigrad.loops.recording import Recording
 from minigrad.tensors import Tensor, Value
+from minigrad.tracing.program import Instruction, Program, Spec
+from minigrad.tracing.tracer import Trace
 
 
 def with_mask(step: Step, mask: Tensor) -> Step:
-    """If the step has no product with h, or cannot be recorded, it gets the masked h throughout."""
+    """The step, with h times the mask wherever it goes into a product."""
 
     def masked_step(state: Any, x: Value) -> Any:
         inputs, given = flatten((state, x))
@@ -27,13 +27,13 @@ def with_mask(step: Step, mask: Tensor) -> Step:
             nestings.append(nesting)
             return results
 
-        def masked() -> list[Tensor]:
-            return [inputs[0] * mask, *inputs[1:]]
-
-        recording = Recording([Spec(x.shape, x.dtype) for x in inputs], masked)
-        results = recording.call(flat_step)
-        if results is None:
-            results = _run(recording.program(), [*inputs, *recording.constants.values()], mask)
+        trace = Trace([*map(Spec.of, inputs)], lambda: inputs)
+        if trace.call(flat_step) is not None:
+            raise ValueError(
+                f"recurrent_dropout has to find the step's products, and cannot, because "
+                f"{trace.obstacle}; change that, or multiply h by a mask in the step yourself"
+            )
+        results = _run(trace.program(), [*inputs, *trace.constants.values()], mask)
         return unflatten(results, nestings[0])
 
     return masked_step
@@ -47,11 +47,16 @@ def _run(program: Program, inputs: list[Value], mask: Tensor) -> list[Value]:
     def run(instruction: Instruction, operands: list[Value]) -> Value:
         if not twins.keys().isdisjoint(instruction.inputs):
             masked = instruction.run(*map(twins.get, instruction.inputs, operands))
-            if instruction.op is ops.matmul:
+            if instruction.op.kind is Kind.CONTRACTION:
                 products.append(instruction)
                 return masked
             twins.update(zip(instruction.outputs, masked))
         return None
 
     results = program(*inputs, rewriter=run)
-    return results if products else program(twins[program.inputs[0]], *inputs[1:])
+    if not products:
+        raise ValueError(
+            "recurrent_dropout hides h, the first part of the state, from the step's matrix "
+            "products, and this cell has none with h; use dropout= between the layers instead"
+        )
+    return results

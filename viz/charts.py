@@ -18,8 +18,8 @@ from matplotlib.font_manager import get_font_names
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
+from minigrad.loops.timelines import Timeline, norms, timelines
 from minigrad.tensors import Array, Tensor
-from minigrad.timeline import Timeline, norms, timelines
 
 Source = Tensor | Timeline | Sequence[Timeline]  # a tensor stands for all the scans behind it
 

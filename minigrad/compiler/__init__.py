@@ -1,30 +1,34 @@
-"""Turns a scan's recorded step into native code. docs/architecture.md follows a step through it.
+"""Runs a program. Until the native back end is in place, NumPy does."""
 
-- `passes/` rewrite the step, from ops on tensors down to loops over memory.
-- `native/` writes those loops for LLVM.
-- `plan`, `kernel` and `directions` put the passes in a row.
-- `run` calls the result, with an `adapter`, a `schedule`, and memory from the `workspace`.
-- `large` lends the same machinery to large products, losses and updates outside a loop.
-"""
+from typing import Any
 
-import functools
+import numpy as np
 
-from minigrad.compiler import large
-from minigrad.compiler.adapter import Adapted
-from minigrad.compiler.passes.rewriting import NoNativeForm
-from minigrad.compiler.plan import Plan
-from minigrad.compiler.run import Run, start
 from minigrad.compiler.schedule import get_num_threads, set_num_threads
-from minigrad.loops.plain import Course
-from minigrad.loops.program import Program
+from minigrad.modes import switched
+from minigrad.tensors import Tensor
+from minigrad.tracing.program import Program
+from minigrad.tracing.requests import differentiate as prepare
+from minigrad.tracing.rows import without_lengths
 
-__all__ = ["NoNativeForm", "get_num_threads", "large", "prepare", "set_num_threads"]
 
-plan_for = functools.lru_cache(maxsize=256)(Plan)
+class Fault(Exception):
+    pass
 
 
-def prepare(step: Program, course: Course, wanted: tuple[bool, ...], checkpoint: bool) -> Run:
-    """Get ready to run a step, of whose inputs those that are `wanted` need gradients."""
-    plan = plan_for(step, course.states, wanted, course.lengths is not None)
-    run = start(plan, course, checkpoint)
-    return run if plan.direct else Adapted(run, plan, course, wanted)
+def obstacle() -> str | None:
+    return None
+
+
+def prepare(program: Program) -> Program:
+    return without_lengths(program)
+
+
+class Kernel:
+    def __init__(self, program: Program, stable: int) -> None:
+        self.program = program
+
+    def __call__(self, values: Any) -> Any:
+        with switched("grad", False), np.errstate(all="ignore"):
+            results = self.program(*values)
+        return tuple(np.array(y.numpy() if isinstance(y, Tensor) else y) for y in results)

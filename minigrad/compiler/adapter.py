@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from minigrad import ops
+from minigrad.backward import walk
 from minigrad.compiler.integers import check_exact
 from minigrad.compiler.passes.all_steps import on_all_steps
 from minigrad.compiler.plan import Plan
 from minigrad.compiler.run import Run
-from minigrad.loops.plain import Course, without_padding
 from minigrad.modes import switched
 from minigrad.tensors import NUMBERS, Array, Tensor, Value
-from minigrad.walk import walk
+from minigrad.tracing.plain_loop import Course, without_padding
 
 
 class Adapted:
@@ -25,11 +25,11 @@ class Adapted:
     def forward(self, inputs: Sequence[Value]) -> tuple[Array, ...]:
         plan = self.plan
         self.leaves = [
-            x if type(x) in NUMBERS else Tensor(x, want) for x, want in zip(inputs, self.wanted)
+            x if type(x) in NUMBERS else wrap(x, want) for x, want in zip(inputs, self.wanted)
         ]
         with switched("grad", True):
             self.fitted = self._fit(self.leaves.copy())
-        values = [x.value if isinstance(x, Tensor) else x for x in self.fitted]
+        values = [x._value if isinstance(x, Tensor) else x for x in self.fitted]
         if plan.has_integers:
             check_exact(plan.step, values, self.course, plan.dtype)
         outputs = zip(self.inner.forward(values), plan.outputs)

@@ -23,10 +23,10 @@ from minigrad.compiler.passes.derive import Pullback, pullback, run_backward, to
 from minigrad.compiler.passes.expand import expand
 from minigrad.compiler.passes.fuse import fuse
 from minigrad.compiler.passes.lower import lower
-from minigrad.compiler.passes.rewriting import trace
 from minigrad.compiler.passes.rows import Role
-from minigrad.loops.program import Program
 from minigrad.tensors import Value
+from minigrad.tracing.program import Program
+from minigrad.tracing.rewriting import trace
 
 _PLACES = {
     Role.STATE: Place.BY_ROW,

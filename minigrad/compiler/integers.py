@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from minigrad import ops
-from minigrad.compiler.passes.rewriting import NoNativeForm
 from minigrad.graph import Op
-from minigrad.loops.plain import Course
-from minigrad.loops.program import Program
 from minigrad.tensors import Value
+from minigrad.tracing.plain_loop import Course
+from minigrad.tracing.program import Program
+from minigrad.tracing.rewriting import CannotCompile
 
 _TOO_LARGE = "its integers may grow too large to be held exactly"
 
@@ -25,8 +25,8 @@ _GROWTH: dict[Op, Callable[[list[int]], int]] = {
     ops.subtract: sum,
     ops.multiply: math.prod,
 }
-_TOTALS = {ops.summing, ops.accumulating}
-ARITHMETIC = {*_GROWTH, *_TOTALS, ops.negative, ops.abs, ops.maximum, ops.minimum, ops.clipping}
+_TOTALS = {ops.sum_op, ops.cumsum_op}
+ARITHMETIC = {*_GROWTH, *_TOTALS, ops.negative, ops.abs, ops.maximum, ops.minimum, ops.clip_op}
 
 
 def check_exact(step: Program, inputs: Sequence[Value], course: Course, dtype: Any) -> None:
@@ -55,9 +55,9 @@ def check_exact(step: Program, inputs: Sequence[Value], course: Course, dtype: A
             continue
         wraps = slot not in given and bound > np.iinfo(spec.dtype).max
         if wraps or bound > limit:
-            raise NoNativeForm(_TOO_LARGE)
+            raise CannotCompile(_TOO_LARGE)
     if rise(last) > rise(first):
-        raise NoNativeForm(_TOO_LARGE)
+        raise CannotCompile(_TOO_LARGE)
 
 
 def _bounds(step: Program, given: dict[int, int]) -> dict[int, int]:

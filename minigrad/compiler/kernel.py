@@ -13,8 +13,8 @@ from minigrad.compiler.passes.products import merge_products
 from minigrad.compiler.passes.rows import Role
 from minigrad.compiler.passes.slices import split_slices
 from minigrad.compiler.schedule import Cost, Schedule
-from minigrad.loops.program import Program
 from minigrad.tensors import Array
+from minigrad.tracing.program import Program
 
 
 class Kernel:

@@ -17,13 +17,13 @@ from minigrad.compiler.matrices import Block, Matrix, round_up
 from minigrad.compiler.native import crew, target
 from minigrad.compiler.native.matmul import PACKED, B, Shape, matmul_call
 from minigrad.compiler.native.moves import packing
-from minigrad.compiler.passes.rewriting import NoNativeForm
 from minigrad.compiler.schedule import get_num_threads, threads_for
-from minigrad.loops.plain import Course
-from minigrad.loops.program import Program, Spec
-from minigrad.loops.recording import record
 from minigrad.modes import mode
 from minigrad.tensors import Array, Tensor, Value
+from minigrad.tracing.plain_loop import Course
+from minigrad.tracing.program import Program, Spec
+from minigrad.tracing.rewriting import CannotCompile
+from minigrad.tracing.tracer import record
 
 LARGE_ARRAY = 1 << 14  # elements
 _LONGEST_CALL = 1 << 35  # multiply-adds between chances for Ctrl-C
@@ -75,7 +75,7 @@ def by_rows(
     """
     first = arrays[0]
     large = type(first) is np.ndarray and first.ndim > 1 and first.size >= LARGE_ARRAY
-    if not large or mode.recording or any(isinstance(x, Tensor) for x in (*arrays, *shared)):
+    if not large or mode.trace or any(isinstance(x, Tensor) for x in (*arrays, *shared)):
         return function(*arrays, *shared)
     *lead, _ = first.shape
     rows = first.size // first.shape[-1]
@@ -88,7 +88,7 @@ def by_rows(
         inputs = [*sequences, *shared, *constants]
         course = Course(0, len(arrays), rows // batch)
         results = mg.compiler.prepare(step, course, (False,) * len(inputs), False).forward(inputs)
-    except NoNativeForm:
+    except CannotCompile:
         return function(*arrays, *shared)
     return [y.reshape(*lead, *y.shape[2:]) for y in results]
 

@@ -14,18 +14,26 @@ from minigrad.compiler.native import target
 from minigrad.compiler.passes.expand import WRITTEN_IN_OPS
 from minigrad.compiler.passes.hoist import hoist
 from minigrad.compiler.passes.lower import FOLDS
-from minigrad.compiler.passes.rewriting import ELEMENTWISE, VIEWS, NoNativeForm, slots_read
 from minigrad.compiler.passes.rows import Role, one_row
-from minigrad.loops.program import Program
 from minigrad.tensors import Shape
+from minigrad.tracing.program import Program
+from minigrad.tracing.rewriting import ELEMENTWISE, VIEWS, CannotCompile, slots_read
 
-_MOVES = {*VIEWS, ops.joining, ops.stacking, ops.where, ops.identity, ops.detach}
-_TESTS = {ops.less, ops.less_equal, ops.equal, ops.not_equal, ops.both, ops.either, ops.invert}
+_MOVES = {*VIEWS, ops.concat_op, ops.stack_op, ops.where, ops.identity, ops.detach}
+_TESTS = {
+    ops.less,
+    ops.less_equal,
+    ops.equal,
+    ops.not_equal,
+    ops.bitwise_and,
+    ops.bitwise_or,
+    ops.invert,
+}
 # By NumPy's letter for the result's dtype.
 _ALLOWED = {
-    "f": {*_MOVES, *ELEMENTWISE, *FOLDS, *WRITTEN_IN_OPS, ops.matmul, ops.accumulating},
-    "b": {*_MOVES, *_TESTS, ops.cast, ops.multiply},
-    "i": {*_MOVES, *ARITHMETIC, ops.cast},
+    "f": {*_MOVES, *ELEMENTWISE, *FOLDS, *WRITTEN_IN_OPS, ops.matmul, ops.cumsum_op},
+    "b": {*_MOVES, *_TESTS, ops.astype_op, ops.multiply},
+    "i": {*_MOVES, *ARITHMETIC, ops.astype_op},
     "u": _MOVES,
 }
 
@@ -41,13 +49,13 @@ class Plan:
         self, program: Program, states: int, wanted: tuple[bool, ...], ragged: bool
     ) -> None:
         if not target.available():
-            raise NoNativeForm("llvmlite is not installed")
+            raise CannotCompile("llvmlite is not installed")
         self.before, step, self.slots_in_time = hoist(program, states)
         self.step, self.dtype = step, _check(step)
         self.states, self.sequences = states, len(step.arguments) - states
         row = one_row(step, states, ragged, self.dtype)
         if ragged and row.batch is None:
-            raise NoNativeForm("it mixes rows that have different lengths")
+            raise CannotCompile("it mixes rows that have different lengths")
 
         self.inputs = [step.specs[slot] for slot in step.inputs]
         self.outputs = [step.specs[slot] for slot in step.outputs]
@@ -104,18 +112,20 @@ def _check(step: Program) -> np.dtype[Any]:
     """
     for op, inputs, outputs, _ in step.instructions:
         result = step.specs[outputs[0]]
-        if op is ops.indexing and len(inputs) > 1:
-            raise NoNativeForm("indexing with an array has no native form if it involves the state")
+        if op is ops.index_op and len(inputs) > 1:
+            raise CannotCompile(
+                "indexing with an array has no native form if it involves the state"
+            )
         if op not in _ALLOWED["f"]:
-            raise NoNativeForm(f"{op.name} has no native form")
-        rounds = op is ops.cast and result.kind == "i" and step.specs[inputs[0]].kind == "f"
+            raise CannotCompile(f"{op.name} has no native form")
+        rounds = op is ops.astype_op and result.kind == "i" and step.specs[inputs[0]].kind == "f"
         if rounds or op not in _ALLOWED[result.kind]:
-            raise NoNativeForm(f"{op.name} has no native form for {result.dtype}")
+            raise CannotCompile(f"{op.name} has no native form for {result.dtype}")
 
     specs = [step.specs[slot] for slot in _slots(step)]
     if any(0 in spec.shape for spec in specs):
-        raise NoNativeForm("it has an empty tensor")
+        raise CannotCompile("it has an empty tensor")
     floats = {s.dtype for s in specs if s.kind == "f"}
     for dtype in floats - {np.dtype("f4"), np.dtype("f8")}:
-        raise NoNativeForm(f"{dtype} has no native form")
+        raise CannotCompile(f"{dtype} has no native form")
     return np.dtype("f4" if floats == {np.dtype("f4")} else "f8")

@@ -18,8 +18,8 @@ import numpy as np
 from minigrad.compiler import workspace
 from minigrad.compiler.plan import Plan
 from minigrad.compiler.schedule import schedule
-from minigrad.loops.plain import Course
 from minigrad.tensors import Array, Shape, Value
+from minigrad.tracing.plain_loop import Course
 
 SEGMENT_WORK = 10**10  # multiply-adds: a tenth of a second, or a few
 STEP_OVERHEAD = 10**4  # what a step costs, however little it does

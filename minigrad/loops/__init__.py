@@ -1,1 +1,1 @@
-"""`scan`: its plain loop, and the recording of a step that lets it be compiled."""
+"""`scan`, `jit` and timelines: where tracing and the compiler meet the engine."""

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 from minigrad.loops.nesting import Nesting, describe, flatten, unflatten
-from minigrad.loops.plain import Course
 from minigrad.tensors import Shape, Tensor
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
@@ -17,21 +16,21 @@ class Body:
     y_shapes: list[Shape] | None = None
 
     def __init__(
-        self, step: Step, states: list[Tensor], nesting: Nesting, x_nesting: Nesting, course: Course
+        self, step: Step, states: list[Tensor], nesting: Nesting, x_nesting: Nesting, lengths: Any
     ) -> None:
-        self.step, self.states, self.course = step, states, course
+        self.step, self.states, self.lengths = step, states, lengths
         self.state_nesting, self.x_nesting = nesting, x_nesting
 
     def __call__(self, *arguments: Tensor) -> list[Tensor]:
-        count = self.course.states
+        count = len(self.states)
         result = self.step(
             unflatten(arguments[:count], self.state_nesting),
             unflatten(arguments[count:], self.x_nesting),
         )
         if not isinstance(result, tuple) or len(result) != 2:
             raise TypeError(f"a step must return (state, y), not {_kind(result)}; y may be None")
-        states, nesting = flatten(result[0])
-        ys, self.y_nesting = flatten(result[1])
+        states, nesting = flatten(result[0], self.state_nesting)
+        ys, self.y_nesting = flatten(result[1], self.y_nesting)
         self._check_states(states, nesting)
         self._check_outputs(ys)
         return states + ys
@@ -52,7 +51,7 @@ class Body:
         if self.y_shapes not in (None, shapes):
             raise ValueError(f"y must keep its shape, but went from {self.y_shapes} to {shapes}")
         self.y_shapes = shapes
-        lengths = self.course.lengths
+        lengths = self.lengths
         if lengths is not None and any(shape[:1] != lengths.shape for shape in shapes):
             raise ValueError(
                 f"with lengths, each y needs the {len(lengths)} rows on axis 0, "
@@ -73,7 +72,8 @@ def _changed(part: str, old: Tensor, new: Tensor) -> ValueError:
     if old.dtype == "float32" and new.dtype == "float64":
         advice += (
             ", or keep the step in float32: NumPy's float64, as from np.sqrt(n) or np.eye(n), "
-            "widens it, so use float(...) or .astype(np.float32)"
+            "widens it, so use float(...) or .astype(np.float32). So does a boolean times a "
+            "Python float: write (v > 1).astype(v.dtype), not (v > 1) * 1.0"
         )
     return ValueError(
         f"{part} enters the step as {old.dtype} of shape {old.shape} and leaves as {new.dtype} "

@@ -1,54 +1,123 @@
-"""The compiled loop, as one node in the graph."""
+"""A compiled program as one node in the graph. Its derivative is another such node."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from dataclasses import replace
 
-from minigrad import ops
-from minigrad.graph import Op
-from minigrad.loops.plain import Course, PlainLoop
-from minigrad.loops.program import Program
+import numpy as np
+
+from minigrad import compiler, ops
+from minigrad.backward import backpropagate
+from minigrad.graph import Node, Op
 from minigrad.modes import mode, switched
-from minigrad.tensors import NUMBERS, Tensor, Value
-from minigrad.walk import walk
-
-if TYPE_CHECKING:
-    from minigrad.compiler.run import Run
-
-
-def unroll(step: Program, course: Course, inputs: Sequence[Value]) -> Sequence[Tensor]:
-    """Run a recorded step as the plain loop, on its states, sequences and constants."""
-    states, arguments = course.states, len(step.arguments)
-    loop = PlainLoop(inputs[:states], inputs[states:arguments], course)
-    return loop.run(lambda *given: step(*given, *inputs[arguments:]))
+from minigrad.tensors import NUMBERS, Array, Tensor, Value, wrap
+from minigrad.tracing.derivatives import Pullback, reached, to_save, vjp
+from minigrad.tracing.program import Program
+from minigrad.tracing.rewriting import pruned
+from minigrad.tracing.scans import with_saved_values
 
 
-def _rule(
-    gs: list[Value], ys: Value, *inputs: Value, step: Program, course: Course, run: Run
-) -> Sequence[Value]:
-    recording = isinstance(ys[0], Tensor)
-    if not recording and not mode.anomaly:
-        return run.backward(gs)
+class Compiled:
+    """A program, for inputs of which those at the positions `needs_grad` require gradients.
 
-    # Native code leaves no graph to differentiate again, and no op to blame. The plain loop does.
+    `forward` is the form that runs. After the program's own outputs, it has those that its
+    derivative reads. The inputs from `stable` on seldom change, as weights do not in inference.
+    """
+
+    def __init__(self, program: Program, needs_grad: tuple[int, ...], stable: int) -> None:
+        self.program, self.needs_grad, self.count = program, needs_grad, len(program.outputs)
+        self.forward = compiler.prepare(program)
+        self._flags = tuple(i in needs_grad for i in range(len(program.inputs)))
+        if needs_grad:
+            forward = with_saved_values(self.forward)
+            saved = to_save(forward, self._flags, forward.inputs + forward.outputs)
+            self.forward = pruned(replace(forward, outputs=(*forward.outputs, *saved)))
+        sources = {program.inputs[i] for i in needs_grad}
+        self.tracked = [not sources.isdisjoint(reached(program, [y])) for y in program.outputs]
+        self.kernel = compiler.Kernel(self.forward, len(program.inputs) if needs_grad else stable)
+        self._backward: dict[tuple[int, ...], tuple[Pullback, list[int]]] = {}
+
+    def __call__(self, inputs: Sequence[Value], values: Sequence[Value]) -> list[Tensor]:
+        """Run on the inputs' values. Raises compiler.Fault if a check fails."""
+        results = self.kernel(values)
+        if not self.needs_grad:
+            return [*map(wrap, results)]
+        node = Node(call_op, inputs, values, {"function": self}, results, self.needs_grad)
+        return [wrap(results[i], flag, node, i) for i, flag in enumerate(self.tracked)]
+
+    def backward(self, gs: list[Value], ys: Sequence[Value], *inputs: Value) -> list[Value]:
+        given = tuple([i for i, g in enumerate(gs) if g is not None])
+        if given not in self._backward:
+            known = self.forward.inputs + self.forward.outputs
+            program, positions = vjp(self.forward, self._flags, given, known)
+            used = [i for i, slot in enumerate(program.inputs) if slot in program.slots_read]
+            program = replace(program, inputs=tuple(program.inputs[i] for i in used))
+            self._backward[given] = Pullback(program, positions), used
+        (program, positions), used = self._backward[given]
+        operands = [*map([*inputs, *ys, *map(gs.__getitem__, given)].__getitem__, used)]
+        if isinstance(ys[0], Tensor):
+            results: Sequence[Value] = call(program, operands)
+        else:
+            results = compiled(program, (), len(operands)).kernel(operands)
+        gradients = [None] * len(inputs)
+        for i, g in zip(positions, results):
+            gradients[i] = g
+        return gradients
+
+
+compiled = functools.lru_cache(maxsize=1024)(Compiled)
+
+
+def call(program: Program, inputs: Sequence[Value], stable: int | None = None) -> Sequence[Value]:
+    """`program(*inputs)` on tensors, compiled."""
+    inputs = [wrap(np.asarray(x)) if isinstance(x, np.ndarray | np.generic) else x for x in inputs]
+    values, needs_grad = [], []
+    for i, x in enumerate(inputs):
+        if type(x) in NUMBERS:
+            values.append(x)
+        else:
+            values.append(x._value)
+            if x.tracked:
+                needs_grad.append(i)
+    stable = len(inputs) if stable is None else stable
+    try:
+        return compiled(program, tuple(needs_grad) if mode.grad else (), stable)(inputs, values)
+    except compiler.Fault:
+        pass
+    return program(*inputs)  # which raises the error that a user would have got
+
+
+def _rule(gs: list[Value], ys: Sequence[Value], *inputs: Value, function: Compiled) -> list[Value]:
+    if not mode.anomaly or isinstance(ys[0], Tensor):
+        return function.backward(gs, ys, *inputs)
+    # Native code leaves no op to blame. The plain loop does.
+    own = [
+        x if type(x) in NUMBERS else wrap(x, i in function.needs_grad) for i, x in enumerate(inputs)
+    ]
     with switched("grad", True):
-        own = [_stand_in(x, recording) for x in inputs]
-        seeds = [(y, g) for y, g in zip(unroll(step, course, own), gs) if g is not None]
-    targets = [x for x in own if isinstance(x, Tensor) and x.tracked]
-    found = walk(seeds, targets, create_graph=recording)
+        seeds = [(y, g) for y, g in zip(function.program(*own), gs) if g is not None]
+    found = backpropagate(seeds)
     return [found.get(x) if isinstance(x, Tensor) else None for x in own]
 
 
-def _stand_in(x: Value, recording: bool) -> Value:
-    """x with a place of its own in the graph, where a walk can stop.
+def _forward(*inputs: Value, function: Compiled) -> tuple[Array, ...]:
+    return function.kernel(inputs)
 
-    While recording, an array is an input that wants no gradient. Otherwise all inputs are arrays.
+
+call_op = Op("compiled", None, _forward, joint=_rule)
+
+
+def replayed(node: Node) -> list[Tensor]:
+    """A compiled node's outputs, made again op by op from the arrays that it was given.
+
+    Every float in the new graph is tracked, and leads back to the node's inputs.
     """
-    if isinstance(x, Tensor):
-        return ops.identity(x)
-    return x if type(x) in NUMBERS else Tensor(x, not recording and x.dtype.kind == "f")
-
-
-# The inputs are the states, the sequences, and then whatever the step closed over.
-compiled = Op("scan", lambda *inputs, step, course, run: run.forward(inputs), joint=_rule)
+    inputs = [
+        Node(ops.identity, [x], [value], {}, value, [0]).outputs() if isinstance(x, Tensor) else x
+        for x, value in zip(node.inputs, node.values)
+    ]
+    with switched("grad", True), switched("anomaly", False), np.errstate(all="ignore"):
+        outputs: list[Tensor] = node.settings["function"].program(*inputs)
+    return outputs

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import warnings
 from collections.abc import Sequence
@@ -9,22 +10,24 @@ from typing import Any
 
 import numpy as np
 
-from minigrad import compiler, ops
+from minigrad import compiler, ops, random
+from minigrad.loops.audit import Impure, audited
 from minigrad.loops.body import Body, Step
-from minigrad.loops.compiled import compiled, unroll
-from minigrad.loops.effects import watching
+from minigrad.loops.compiled import call
 from minigrad.loops.nesting import flatten, unflatten
-from minigrad.loops.plain import Course, PlainLoop
-from minigrad.loops.program import Spec
-from minigrad.loops.recording import Recording
-from minigrad.loops.reuse import remember, remembered
-from minigrad.loops.surroundings import Surroundings, shape_and_dtype
-from minigrad.modes import mode, switched
-from minigrad.tensors import NUMBERS, Array, Tensor, as_tensor
+from minigrad.modes import mode
+from minigrad.tensors import Tensor, Value, as_tensor, wrap
+from minigrad.tracing import blame
+from minigrad.tracing.plain_loop import PlainLoop
+from minigrad.tracing.program import Instruction, Program, ScanSpec, Spec
+from minigrad.tracing.requests import differentiate, with_counter
+from minigrad.tracing.rows import without_lengths
+from minigrad.tracing.scans import scan_op
+from minigrad.tracing.tracer import gradients_op, record
 
 
 class PlainLoopWarning(UserWarning):
-    """A step could not be compiled. The results are the same, but slower."""
+    """A step or a function could not be compiled. The results are the same, but slower."""
 
 
 def scan(
@@ -39,7 +42,7 @@ def scan(
 ) -> tuple[Any, Any]:
     """Run `state, y = step(state, x)` for each x along axis 0 of xs. Return the state and the ys.
 
-    Each of state, x and y is a tensor, a tuple of them, or None. With no xs, give `steps`.
+    Each of state, x and y is a tensor, a tuple or dict of them, or None. With no xs, give `steps`.
     `reverse` starts from the end; the ys stay in the order of xs. `lengths` has each row's number
     of steps, the rows being axis 1 of xs and axis 0 of each state: past its length, a row keeps its
     state and outputs zeros. `checkpoint` saves memory by computing the steps again in backward.
@@ -48,87 +51,90 @@ def scan(
     >>> running
     tensor([1., 3., 6.])
     """
-    if mode.recording is not None:
-        mode.recording.abandon("it holds another scan")
     states, state_nesting = flatten(state)
     sequences, x_nesting = flatten(xs)
     steps = _count_steps(sequences, steps)
     if lengths is not None:
         lengths = _checked_lengths(lengths, steps, states, sequences)
-    course = Course(len(states), len(sequences), steps, reverse, lengths)
-    body = Body(step, states, state_nesting, x_nesting, course)
+    body = Body(step, states, state_nesting, x_nesting, lengths)
+    loop = PlainLoop(states, sequences, steps, bool(reverse), lengths)
 
     if steps == 0:
         results = _no_steps(body, states, sequences)
-    elif mode.eager or mode.anomaly:
-        results = PlainLoop(states, sequences, course).run(body)
+    elif mode.trace is None and (mode.eager or mode.anomaly):
+        results = loop.run(body)
     else:
-        results = _record_and_run(body, states, sequences, course, checkpoint)
-    final, ys = results[: course.states], results[course.states :]
+        results = _trace_and_run(body, loop, lengths, bool(checkpoint))
+    final, ys = results[: len(states)], results[len(states) :]
     return unflatten(final, state_nesting), unflatten(ys, body.y_nesting)
 
 
 def _no_steps(body: Body, states: list[Tensor], xs: list[Tensor]) -> Sequence[Tensor]:
     """The ys are empty, but only a trial step can tell their shapes."""
     with np.errstate(all="ignore"):
-        trial = body(*states, *(Tensor(np.zeros(x.shape[1:], x.dtype)) for x in xs))
+        trial = body(*states, *(wrap(np.zeros(x.shape[1:], x.dtype)) for x in xs))
     return [*states, *(ops.expand_dims(y, 0)[:0] for y in trial[len(states) :])]
 
 
-def _record_and_run(
-    body: Body, states: list[Tensor], xs: list[Tensor], course: Course, checkpoint: bool
-) -> Sequence[Tensor]:
-    around = Surroundings(body.step)
-    specs = [*map(shape_and_dtype, states)]
-    for x in xs:
-        specs.append((x.value.shape[1:], x.value.dtype))
-    even = course.lengths is None
-    key = around.key(), *specs, body.state_nesting, body.x_nesting, mode.grad, even
-
-    if around.complete and (known := remembered.get(key)):
-        program, constants, body.y_nesting = known.program, known.constants(around), known.y_nesting
-    else:
-        loop = PlainLoop(states, xs, course)
-        recording = _record(body, [*map(Spec._make, specs)], around, loop)
-        if recording.obstacle is not None:
-            _warn(recording.obstacle)
-            return loop.run(body)
-        remember(key, recording, around, body.y_nesting)
-        program, constants = recording.program(), [*recording.constants.values()]
-
-    inputs = states + xs + constants
-    wanted = (False,) * len(inputs)
-    if mode.grad:
-        wanted = tuple([type(x) not in NUMBERS and x.tracked for x in inputs])
+def _trace_and_run(
+    body: Body, loop: PlainLoop, lengths: Value, checkpoint: bool
+) -> Sequence[Value]:
+    states, xs, named = loop.state, [*loop.xs], mode.named
+    specs = [Spec(x.shape, x.dtype) for x in states] + [Spec(x.shape[1:], x.dtype) for x in xs]
     try:
-        run = compiler.prepare(program, course, wanted, checkpoint)
-        results: Sequence[Tensor] = compiled(*inputs, step=program, course=course, run=run)
-    except compiler.NoNativeForm as error:
-        _warn(str(error))
-        return unroll(program, course, inputs)
-    return results
+        if mode.trace is None and (obstacle := compiler.obstacle()):
+            raise Impure(obstacle)
+        trace = audited(body.step, body, specs, loop, compile_scans)
+    except Impure as obstacle:
+        warn(f"this step runs as the plain Python loop, because {obstacle}")
+        return loop.run(body)
+    finally:
+        mode.named = named
+
+    step, draws = _pure(trace.program(), len(specs))
+    if draws:
+        turns = np.arange(loop.steps)[:: -1 if loop.reverse else 1]
+        xs.append(random.reserve(draws * loop.steps) + draws * turns)
+    spec = ScanSpec(step, len(states), len(xs), 0, loop.reverse, lengths is not None, checkpoint)
+    inputs = [*states, *xs, *trace.constants.values(), *[lengths] * spec.ragged]
+    if mode.trace is not None:
+        return tuple(scan_op(*inputs, scan=spec, steps=loop.steps))
+    return _run(spec, loop.steps, inputs)
 
 
-def _record(body: Body, specs: list[Spec], around: Surroundings, loop: PlainLoop) -> Recording:
-    """If the recording meets an obstacle, it becomes the first step of the plain `loop`."""
-    recording = Recording(specs, loop.enter)
-    with switched("named", mode.named), watching(around) as side_effect:
-        if (first := recording.call(body, side_effect)) is not None:
-            loop.leave(first)
-    return recording
+@functools.lru_cache(maxsize=256)
+def _pure(step: Program, arguments: int) -> tuple[Program, int]:
+    """The step with its gradients written out, and the random counter as a last x if it draws."""
+    step, draws = with_counter(step, arguments)
+    if any(each.op is gradients_op for each in step.instructions):
+        step = differentiate(without_lengths(step))
+    return step, draws
 
 
-def _warn(obstacle: object) -> None:
-    message = (
-        f"this step runs as the plain Python loop, because {obstacle}. The results are the same, "
-        "but slower; to ask for the plain loop, use `with mg.eager():`"
-    )
-    warnings.warn(message, PlainLoopWarning, stacklevel=4)
+def _run(spec: ScanSpec, steps: int, inputs: Sequence[Value]) -> Sequence[Value]:
+    return call(_program(spec, steps), inputs, stable=spec.states + spec.sequences)
+
+
+@functools.lru_cache(maxsize=1024)
+def _program(spec: ScanSpec, steps: int) -> Program:
+    states, xs, constants, _ = spec.given(spec.step.specs_of(spec.step.inputs))
+    lengths = [Spec((states + xs)[0].shape[:1], np.dtype(np.int64))] if spec.ragged else []
+    specs = [*states, *(Spec((steps, *x.shape), x.dtype) for x in xs), *constants, *lengths]
+    return record(functools.partial(scan_op, scan=spec, steps=steps), specs)[0]
+
+
+def compile_scans(instruction: Instruction, operands: list[Value]) -> Value:
+    """A rewriter, with which a program that is run op by op still has its scans compiled."""
+    spec = instruction.get("scan")
+    return spec and _run(spec, instruction.get("steps"), operands)
+
+
+def warn(message: str) -> None:
+    advice = "The results are the same, but slower; to ask for plain Python, use `with mg.eager():`"
+    warnings.warn(f"{message}. {advice}", PlainLoopWarning, stacklevel=blame.stacklevel())
 
 
 def _count_steps(xs: list[Tensor], steps: int | None) -> int:
-    if steps is None and len(xs) == 1 and xs[0].value.ndim:
-        return len(xs[0].value)
     if any(x.ndim == 0 for x in xs):
         raise ValueError("xs needs time on axis 0, but is 0-d; close over a value that is fixed")
     counts = {len(x) for x in xs}
@@ -142,8 +148,8 @@ def _count_steps(xs: list[Tensor], steps: int | None) -> int:
     return counts.pop()
 
 
-def _checked_lengths(given: Any, steps: int, states: list[Tensor], xs: list[Tensor]) -> Array:
-    lengths = as_tensor(given).value
+def _checked_lengths(given: Any, steps: int, states: list[Tensor], xs: list[Tensor]) -> Value:
+    lengths = as_tensor(given)
     if lengths.ndim != 1 or (lengths.size and lengths.dtype.kind not in "iu"):
         raise ValueError(
             f"lengths must be an integer for each row, not {lengths.dtype} of shape {lengths.shape}"
@@ -155,9 +161,6 @@ def _checked_lengths(given: Any, steps: int, states: list[Tensor], xs: list[Tens
                 f"of xs, but the states are {[s.shape for s in states]} and xs "
                 f"{[x.shape for x in xs]}"
             )
-    for row in np.flatnonzero((lengths < 0) | (lengths > steps)):
-        raise ValueError(
-            f"row {row} has length {lengths[row]}, but there are {steps} steps; "
-            f"a length is from 0 to {steps}"
-        )
-    return lengths.astype(np.int64)
+    message = f"a row has length {{}}, but there are {steps} steps; a length is from 0 to {steps}"
+    lengths = lengths.astype(np.int64)
+    return ops.require(lengths, (lengths < 0) | (lengths > steps), message)

@@ -1,32 +1,35 @@
 """Ops on each element, with NumPy's broadcasting. In a rule, y is the result and g its gradient."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import DTypeLike
 
-from minigrad.graph import Op, Rule
+from minigrad.graph import Kind, Op, Rule
 from minigrad.tensors import Value, shape_of
 
 _FIT = "counted from the right, their axes must be equal or 1; reshape or index one of them"
 _LARGE = 2048  # from this many elements on, passes over memory cost more than calls
 
 
-def _binary(name: str, forward: Rule, *rules: Rule | None, moves: bool = False) -> Op:
-    return Op(name, forward, *rules, hint=_FIT, moves=moves)
+def elementwise(name: str, forward: Rule, *rules: Rule | None, **facts: Any) -> Op:
+    hint = _FIT if getattr(forward, "nin", len(rules)) > 1 else ""
+    return Op(name, Kind.ELEMENTWISE, forward, *rules, hint=hint, **facts)
 
 
-add = _binary("add", np.add, lambda g, y, a, b: g, lambda g, y, a, b: g)
-subtract = _binary("subtract", np.subtract, lambda g, y, a, b: g, lambda g, y, a, b: -g)
-multiply = _binary("multiply", np.multiply, lambda g, y, a, b: g * b, lambda g, y, a, b: g * a)
-divide = _binary("divide", np.divide, lambda g, y, a, b: g / b, lambda g, y, a, b: -g * y / b)
-negative = Op("negative", np.negative, lambda g, y, x: -g)
+add = elementwise("add", np.add, lambda g, y, a, b: g, lambda g, y, a, b: g)
+subtract = elementwise("subtract", np.subtract, lambda g, y, a, b: g, lambda g, y, a, b: -g)
+multiply = elementwise("multiply", np.multiply, lambda g, y, a, b: g * b, lambda g, y, a, b: g * a)
+divide = elementwise("divide", np.divide, lambda g, y, a, b: g / b, lambda g, y, a, b: -g * y / b)
+negative = elementwise("negative", np.negative, lambda g, y, x: -g)
 
-exp = Op("exp", np.exp, lambda g, y, x: g * y)
-log = Op("log", np.log, lambda g, y, x: g / x)
-log1p = Op("log1p", np.log1p, lambda g, y, x: g / (1 + x))
-sqrt = Op("sqrt", np.sqrt, lambda g, y, x: g / (2 * y))
-sin = Op("sin", np.sin, lambda g, y, x: g * cos(x))
-cos: Op = Op("cos", np.cos, lambda g, y, x: -g * sin(x))
-abs = Op("abs", np.abs, lambda g, y, x: g * sign(x))
+exp = elementwise("exp", np.exp, lambda g, y, x: g * y)
+log = elementwise("log", np.log, lambda g, y, x: g / x)
+log1p = elementwise("log1p", np.log1p, lambda g, y, x: g / (1 + x))
+sqrt = elementwise("sqrt", np.sqrt, lambda g, y, x: g / (2 * y))
+sin = elementwise("sin", np.sin, lambda g, y, x: g * cos(x))
+cos: Op = elementwise("cos", np.cos, lambda g, y, x: -g * sin(x))
+abs = elementwise("abs", np.abs, lambda g, y, x: g * sign(x))
 
 
 @np.errstate(over="ignore", under="ignore")  # exp(−x) = ∞ gives the right answer, 0
@@ -44,10 +47,10 @@ def _relu(x: Value) -> Value:
     return x.clip(0, np.inf) if _large_floats(x) else np.maximum(x, 0)
 
 
-sigmoid = Op("sigmoid", _sigmoid, lambda g, y, x: g * (y * (1 - y)))
-tanh = Op("tanh", np.tanh, lambda g, y, x: g * (1 - y * y))
-relu = Op("relu", _relu, lambda g, y, x: where(y <= 0, 0, g))
-softplus = Op("softplus", _softplus, lambda g, y, x: g * sigmoid(x))
+sigmoid = elementwise("sigmoid", _sigmoid, lambda g, y, x: g * (y * (1 - y)))
+tanh = elementwise("tanh", np.tanh, lambda g, y, x: g * (1 - y * y))
+relu = elementwise("relu", _relu, lambda g, y, x: where(y <= 0, 0, g))
+softplus = elementwise("softplus", _softplus, lambda g, y, x: g * sigmoid(x), in_ops=True)
 
 
 def _large_floats(x: Value) -> bool:
@@ -63,13 +66,13 @@ def _where(condition: Value, a: Value, b: Value) -> Value:
     return np.where(condition, a, b)
 
 
-where: Op = _binary(
+where: Op = elementwise(
     "where",
     _where,
     None,
     lambda g, y, condition, a, b: where(condition, g, 0),
     lambda g, y, condition, a, b: where(condition, 0, g),
-    moves=True,
+    passes_nan=True,
 )
 
 
@@ -78,13 +81,13 @@ def _if_larger(g: Value, a: Value, b: Value) -> Value:
     return where(a < b, 0, g) / (1 + astype(a == b, g.dtype))
 
 
-maximum = _binary(
+maximum = elementwise(
     "maximum",
     np.maximum,
     lambda g, y, a, b: _if_larger(g, a, b),
     lambda g, y, a, b: _if_larger(g, b, a),
 )
-minimum = _binary(
+minimum = elementwise(
     "minimum",
     np.minimum,
     lambda g, y, a, b: _if_larger(g, b, a),
@@ -92,7 +95,7 @@ minimum = _binary(
 )
 
 
-clipping = _binary(
+clip_op = elementwise(
     "clip",
     np.clip,
     lambda g, y, x, low, high: where((x < low) | (high < x) | (high < low), 0, g),
@@ -108,7 +111,7 @@ def clip(x: Value, min: Value = None, max: Value = None) -> Value:
     if min is None or max is None:  # the one bound is chosen wherever it is NaN
         bound, beyond = (min, less(x, min)) if max is None else (max, less(max, x))
         return where(beyond | not_equal(bound, bound), bound, x)
-    return clipping(x, min, max)
+    return clip_op(x, min, max)
 
 
 def _fixed_power(x: Value, exponent: float) -> Value:
@@ -119,7 +122,7 @@ def _fixed_power(x: Value, exponent: float) -> Value:
 
 
 # At 0, adding a comparison turns 0 · ∞ into the derivative's limit, 0.
-general_power = Op(
+power_op = elementwise(
     "power",
     np.power,
     lambda g, y, a, b: g * b * power(a + ((a == 0) & (b == 0)), b - 1.0),
@@ -133,18 +136,21 @@ def _fixed_power_rule(g: Value, y: Value, x: Value, exponent: float) -> Value:
     return g * (exponent * (x if exponent == 2 else power(x, exponent - 1)))
 
 
-fixed_power = Op("power", _fixed_power, _fixed_power_rule)
+fixed_power = elementwise("power", _fixed_power, _fixed_power_rule)
 
 
 def power(a: Value, b: Value) -> Value:
     """a ** b. A small whole or half exponent is part of the op, so it compiles to products."""
     if type(b) in (int, float) and -8 <= b <= 8 and (2 * b) % 1 == 0:
         return fixed_power(a if type(b) is int else as_float(a), exponent=b)
-    return general_power(a, b)
+    return power_op(a, b)
 
 
-cast = Op(
-    "astype", lambda x, dtype: np.asarray(x).astype(dtype), lambda g, y, x, dtype: g, moves=True
+astype_op = elementwise(
+    "astype",
+    lambda x, dtype: np.asarray(x).astype(dtype),
+    lambda g, y, x, dtype: g,
+    passes_nan=True,
 )
 
 
@@ -153,23 +159,43 @@ def astype(x: Value, dtype: DTypeLike) -> Value:
     dtype = np.dtype(dtype)
     if dtype.kind not in "biuf":
         raise TypeError(f"a tensor holds real numbers or booleans, not {dtype}; use .numpy() first")
-    return x if getattr(x, "dtype", None) is dtype else cast(x, dtype=dtype)
+    return x if getattr(x, "dtype", None) is dtype else astype_op(x, dtype=dtype)
 
 
 def as_float(x: Value) -> Value:
     """x if it is floats, or else x as float64, in which −x and x − y cannot wrap around."""
-    return x if hasattr(x, "dtype") and x.dtype.kind == "f" else cast(x, dtype=np.dtype(float))
+    return x if hasattr(x, "dtype") and x.dtype.kind == "f" else astype_op(x, dtype=np.dtype(float))
 
 
-identity = Op("identity", lambda x: x, lambda g, y, x: g, moves=True)
+identity = elementwise("identity", lambda x: x, lambda g, y, x: g, in_ops=True, passes_nan=True)
+
+
+def _require(x: Value, wrong: Value, error: type[Exception], message: str) -> Value:
+    if np.any(wrong):
+        raise error(message.format(np.asarray(x)[wrong].flat[0]))
+    return x
+
+
+require_op = elementwise("require", _require, lambda g, y, x, wrong, **_: g, passes_nan=True)
+
+
+def require(x: Value, wrong: Value, message: str, error: type[Exception] = ValueError) -> Value:
+    """x, or an error if it is `wrong` anywhere. The first such element fills the message's {}.
+
+    Unlike an `if`, this is an op, so compiled code makes the check too.
+    """
+    return require_op(x, wrong, error=error, message=message)
+
 
 # No gradient passes through these.
-detach = Op("detach", lambda x: x, moves=True)
-sign: Op = Op("sign", np.sign)
-less: Op = _binary("less", np.less)
-less_equal: Op = _binary("less_equal", np.less_equal)
-equal = _binary("equal", np.equal)
-not_equal = _binary("not_equal", np.not_equal)
-both: Op = _binary("and", np.bitwise_and)
-either: Op = _binary("or", np.bitwise_or)
-invert = Op("not", np.invert)
+detach = elementwise("detach", lambda x: x, in_ops=True, passes_nan=True)
+sign: Op = elementwise("sign", np.sign)
+less: Op = elementwise("less", np.less)
+less_equal: Op = elementwise("less_equal", np.less_equal)
+equal = elementwise("equal", np.equal)
+not_equal = elementwise("not_equal", np.not_equal)
+bitwise_and: Op = elementwise("bitwise_and", np.bitwise_and)
+bitwise_or: Op = elementwise("bitwise_or", np.bitwise_or)
+bitwise_xor = elementwise("bitwise_xor", np.bitwise_xor)
+right_shift = elementwise("right_shift", np.right_shift)
+invert = elementwise("invert", np.invert)

@@ -1,18 +1,20 @@
 """`x[key]`, and its mirror image, which adds a gradient back to where the elements came from.
 
 Index arrays are inputs of the node. The rest of the key is a setting, in a form that can be hashed:
-a slice is `(start, stop, step)`, and `ARRAY` marks the place of the next index array.
+a slice is `(start, stop, step)`, and `ARRAY` marks the place of the next index array. An index
+that only counts along its axis, as the first one of `x[np.arange(len(x)), labels]` does, is `Each`.
 """
 
 import math
 import operator
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from minigrad.graph import Op
+from minigrad.graph import Kind, Op
 from minigrad.ops.shapes import reshape
 from minigrad.tensors import Array, Shape, Tensor, Value, shape_of
 
@@ -20,9 +22,23 @@ Key = tuple[Any, ...]
 ARRAY = "array"
 
 
+@dataclass(frozen=True)
+class Each:
+    """`np.arange(size)`, with `trailing` more axes of size 1."""
+
+    size: int
+    trailing: int = 0
+
+
 def numpy_key(key: Key, arrays: Sequence[Value] = ()) -> Key:
     rest = iter(arrays)
-    return tuple(slice(*k) if type(k) is tuple else next(rest) if k is ARRAY else k for k in key)
+
+    def item(k: Any) -> Any:
+        if type(k) is Each:
+            return np.arange(k.size).reshape(k.size, *[1] * k.trailing)
+        return slice(*k) if type(k) is tuple else next(rest) if k is ARRAY else k
+
+    return tuple(map(item, key))
 
 
 def add_at(total: Array, values: Array, *arrays: Array, key: Key) -> Array:
@@ -51,14 +67,18 @@ def _scatter(values: Array, *arrays: Array, key: Key, shape: Shape) -> Array:
     return add_at(np.zeros(shape, values.dtype), values, *arrays, key=key)
 
 
-indexing: Op = Op(
+index_op: Op = Op(
     "index",
+    Kind.GATHER,
     lambda x, *arrays, key: np.asarray(x)[numpy_key(key, arrays)],
-    lambda g, y, x, *arrays, key: scattering(g, *arrays, key=key, shape=x.shape),
-    moves=True,
+    lambda g, y, x, *arrays, key: scatter_op(g, *arrays, key=key, shape=x.shape),
+    passes_nan=True,
 )
-scattering: Op = Op(
-    "scatter", _scatter, lambda g, y, values, *arrays, key, shape: indexing(g, *arrays, key=key)
+scatter_op: Op = Op(
+    "scatter",
+    Kind.GATHER,
+    _scatter,
+    lambda g, y, values, *arrays, key, shape: index_op(g, *arrays, key=key),
 )
 
 
@@ -70,14 +90,22 @@ def getitem(x: Value, key: Any) -> Value:
         if type(k) is slice:
             bounds = k.start, k.stop, k.step
             items.append(tuple(None if n is None else operator.index(n) for n in bounds))
-        elif k is None or k is Ellipsis or type(k) is int:
+        elif k is None or k is Ellipsis or type(k) in (int, Each):
             items.append(k)
         elif isinstance(k, np.integer):
             items.append(int(k))
+        elif type(key) is tuple and _counts(k):
+            items.append(Each(len(k), k.ndim - 1))
         else:
             items.append(ARRAY)
             arrays.append(_index_array(k))
-    return indexing(x, *arrays, key=tuple(items))
+    return index_op(x, *arrays, key=tuple(items))
+
+
+def _counts(k: Value) -> bool:
+    if type(k) is not np.ndarray or k.dtype.kind != "i" or k.shape[:1] != (k.size,):
+        return False
+    return bool((k.ravel() == np.arange(k.size)).all())
 
 
 def _index_array(k: Value) -> Value:
@@ -103,6 +131,6 @@ def take_along_axis(x: Value, indices: Value, axis: int | None = -1) -> Value:
             f"indices need as many axes as x, of shape {shape}, but have shape "
             f"{shape_of(indices)}; add one with indices[..., None]"
         )
-    key = list(np.indices(shape, sparse=True))
+    key: list[Any] = [Each(size, len(shape) - 1 - i) for i, size in enumerate(shape)]
     key[normalize_axis_index(axis, len(shape))] = indices
     return getitem(x, tuple(key))

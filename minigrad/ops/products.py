@@ -1,12 +1,14 @@
 """The matrix product, and NumPy's other names for it."""
 
 import math
+import operator
 
 import numpy as np
 from numpy import ndarray
 
-import minigrad as mg  # for the compiler, which is built on this module
-from minigrad.graph import Op
+from minigrad.graph import Kind, Op
+from minigrad.modes import Backend
+from minigrad.ops.elementwise import multiply
 from minigrad.ops.shapes import reshape, swapaxes
 from minigrad.tensors import Value, shape_of
 
@@ -18,7 +20,7 @@ def _product(a: Value, b: Value) -> Value:
         a, b = np.asarray(a), np.asarray(b)
     if a.ndim <= 2 and b.ndim <= 2 and a.size > 1 and b.size > 1:
         if len(a) * b.size >= _LARGE and a.ndim == b.ndim == 2:
-            return mg.compiler.large.matmul(a, b)
+            return Backend.run(operator.matmul, a, b)
         return a.dot(b)  # the same, with half the overhead; but it takes one element as a number
     if a.ndim > 2 and b.ndim == 2:  # one large product is faster than a stack of small ones
         return _product(_rows(a), b).reshape(*a.shape[:-1], b.shape[1])
@@ -51,6 +53,7 @@ def _right_rule(g: Value, y: Value, a: Value, b: Value) -> Value:
 
 matmul: Op = Op(
     "matmul",
+    Kind.CONTRACTION,
     _product,
     _left_rule,
     _right_rule,
@@ -61,7 +64,7 @@ matmul: Op = Op(
 def dot(a: Value, b: Value) -> Value:
     """`np.dot`: a @ b, or a * b if either is a number."""
     if not shape_of(a) or not shape_of(b):
-        return mg.multiply(a, b)
+        return multiply(a, b)
     if len(shape_of(b)) > 2:
         raise TypeError(f"dot records for a vector or a matrix, not shape {shape_of(b)}; use a @ b")
     return matmul(a, b)

@@ -2,25 +2,28 @@
 
 import builtins
 import math
+import operator
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from minigrad.graph import Op, Rule
+from minigrad.graph import Kind, Op, Rule
 from minigrad.ops.elementwise import abs, as_float, astype, exp, log, sqrt, where
-from minigrad.ops.shapes import axes_of, broadcasting, flipping, reshape, reshaping
+from minigrad.ops.shapes import axes_of, broadcast_op, flip_op, reshape, reshape_op
 from minigrad.tensors import Axes, Shape, Value, shape_of
+
+LONG = 1024  # a sum of more elements than this needs care to stay accurate
 
 _add_up: Rule = np.add.reduce
 
 
 def _kept(y: Value, x: Value, axis: Shape) -> Value:
     """A reduced value with its lost axes back, at size 1, so that it broadcasts against x."""
-    return reshaping(y, shape=tuple([1 if i in axis else n for i, n in enumerate(x.shape)]))
+    return reshape_op(y, shape=tuple([1 if i in axis else n for i, n in enumerate(x.shape)]))
 
 
 def _spread(g: Value, x: Value, axis: Shape) -> Value:
-    return broadcasting(_kept(g, x, axis) if g.ndim else g, shape=x.shape)
+    return broadcast_op(_kept(g, x, axis) if g.ndim else g, shape=x.shape)
 
 
 def _count(x: Value, axis: Shape) -> int:
@@ -30,7 +33,7 @@ def _count(x: Value, axis: Shape) -> int:
 def _among_ties(g: Value, y: Value, x: Value, axis: Shape, keepdims: bool) -> Value:
     """The elements that equal the extreme share its gradient equally."""
     chosen = astype((x == _kept(y, x, axis)) | (x != x), g.dtype)
-    return chosen * (_kept(g, x, axis) / summing(chosen, axis=axis, keepdims=True))
+    return chosen * (_kept(g, x, axis) / sum_op(chosen, axis=axis, keepdims=True))
 
 
 def _sum(x: Value, axis: Shape, keepdims: bool) -> Value:
@@ -47,29 +50,38 @@ def _mean(x: Value, axis: Shape, keepdims: bool) -> Value:
     return x.mean(axis, keepdims=keepdims)
 
 
-summing = Op("sum", _sum, lambda g, y, x, axis, keepdims: _spread(g, x, axis))
-averaging = Op(
+def _mean_in_ops(x: Value, axis: Shape, keepdims: bool) -> Value:
+    x = as_float(x)
+    wide = np.promote_types(x.dtype, float if _count(x, axis) > LONG else np.float32)
+    return astype(sum_op(astype(x, wide), axis=axis, keepdims=keepdims) / _count(x, axis), x.dtype)
+
+
+sum_op: Op = Op("sum", Kind.REDUCTION, _sum, lambda g, y, x, axis, keepdims: _spread(g, x, axis))
+mean_op = Op(
     "mean",
+    Kind.REDUCTION,
     _mean,
     lambda g, y, x, axis, keepdims: _spread(g * (1 / builtins.max(_count(x, axis), 1)), x, axis),
+    in_ops=_mean_in_ops,
 )
-largest = Op("max", np.maximum.reduce, _among_ties)
-smallest = Op("min", np.minimum.reduce, _among_ties)
-accumulating: Op = Op(
+max_op = Op("max", Kind.REDUCTION, np.maximum.reduce, _among_ties)
+min_op = Op("min", Kind.REDUCTION, np.minimum.reduce, _among_ties)
+cumsum_op: Op = Op(
     "cumsum",
+    Kind.REDUCTION,
     np.cumsum,
-    lambda g, y, x, axis: flipping(accumulating(flipping(g, axis=axis), axis=axis), axis=axis),
+    lambda g, y, x, axis: flip_op(cumsum_op(flip_op(g, axis=axis), axis=axis), axis=axis),
 )
 
 
 def sum(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
     """The sum along the given axes, or of everything."""
-    return summing(x, axis=axes_of(x, axis), keepdims=keepdims)
+    return sum_op(x, axis=axes_of(x, axis), keepdims=keepdims)
 
 
 def mean(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
     """The mean along the given axes, or of everything."""
-    return averaging(x, axis=axes_of(x, axis), keepdims=keepdims)
+    return mean_op(x, axis=axes_of(x, axis), keepdims=keepdims)
 
 
 def var(x: Value, axis: Axes = None, keepdims: bool = False, ddof: float = 0) -> Value:
@@ -85,19 +97,55 @@ def std(x: Value, axis: Axes = None, keepdims: bool = False, ddof: float = 0) ->
 
 def max(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
     """The largest element along the given axes. Ties share the gradient."""
-    return largest(x, axis=axes_of(x, axis), keepdims=keepdims)
+    return max_op(x, axis=axes_of(x, axis), keepdims=keepdims)
 
 
 def min(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
     """The smallest element along the given axes. Ties share the gradient."""
-    return smallest(x, axis=axes_of(x, axis), keepdims=keepdims)
+    return min_op(x, axis=axes_of(x, axis), keepdims=keepdims)
+
+
+def _first_where(extreme: Op) -> Rule:
+    def first(x: Value, axis: Shape, keepdims: bool) -> Value:
+        count = _count(x, axis)
+        places = np.arange(count, dtype=np.int32).reshape(-1, *[1] * (x.ndim - 1 - axis[0]))
+        hit = (x == extreme(x, axis=axis, keepdims=True)) | (x != x)
+        return astype(min_op(where(hit, places, count), axis=axis, keepdims=keepdims), np.intp)
+
+    return first
+
+
+def _position(name: str, extreme: Op) -> Op:
+    def forward(x: Value, axis: Shape, keepdims: bool) -> Value:
+        return getattr(np, name)(x, axis[0], keepdims=keepdims)
+
+    return Op(name, Kind.REDUCTION, forward, in_ops=_first_where(extreme))
+
+
+argmax_op, argmin_op = _position("argmax", max_op), _position("argmin", min_op)
+
+
+def _one_axis(op: Op, x: Value, axis: int | None, keepdims: bool) -> Value:
+    if axis is not None:
+        return op(x, axis=axes_of(x, operator.index(axis)), keepdims=keepdims)
+    return reshape(op(reshape(x, -1), axis=(0,), keepdims=False), (1,) * np.ndim(x) * keepdims)
+
+
+def argmax(x: Value, axis: int | None = None, keepdims: bool = False) -> Value:
+    """Where the first largest element is, along an axis or in the flattened x."""
+    return _one_axis(argmax_op, x, axis, keepdims)
+
+
+def argmin(x: Value, axis: int | None = None, keepdims: bool = False) -> Value:
+    """Where the first smallest element is, along an axis or in the flattened x."""
+    return _one_axis(argmin_op, x, axis, keepdims)
 
 
 def cumsum(x: Value, axis: int | None = None) -> Value:
     """Running totals along an axis, or of the flattened x."""
     if axis is None:
         x, axis = reshape(x, -1), 0
-    return accumulating(x, axis=normalize_axis_index(axis, len(shape_of(x))))
+    return cumsum_op(x, axis=normalize_axis_index(axis, len(shape_of(x))))
 
 
 def sum_to(g: Value, shape: Shape) -> Value:
@@ -106,69 +154,73 @@ def sum_to(g: Value, shape: Shape) -> Value:
         return g.sum(0)
     extra = g.ndim - len(shape)
     stretched = [extra + i for i, n in enumerate(shape) if n != g.shape[extra + i]]
-    total = summing(g, axis=(*range(extra), *stretched), keepdims=False)
-    return reshaping(total, shape=shape) if stretched else total
+    total = sum_op(g, axis=(*range(extra), *stretched), keepdims=False)
+    return reshape_op(total, shape=shape) if stretched else total
 
 
 # The softmax family. Their forwards are written in ops too, so the compiler can look inside.
 
 
-def _peak(x: Value, axis: Shape) -> Value:
+def peak(x: Value, axis: Shape) -> Value:
     """What to subtract so that exp cannot overflow."""
     if _count(x, axis) == 0:
         return 0
-    peak = largest(x, axis=axis, keepdims=True)
-    return where(abs(peak) == math.inf, 0, peak)
+    top = max_op(x, axis=axis, keepdims=True)
+    return where(abs(top) == math.inf, 0, top)
 
 
 @np.errstate(divide="ignore", under="ignore")  # a row of −∞ has the sum 0, and log 0 = −∞ is right
 def _logsumexp(x: Value, axis: Shape, keepdims: bool) -> Value:
-    peak = _peak(x, axis)
-    y = log(summing(exp(x - peak), axis=axis, keepdims=True)) + peak
+    top = peak(x, axis)
+    y = log(sum_op(exp(x - top), axis=axis, keepdims=True)) + top
     kept = tuple(n for i, n in enumerate(y.shape) if i not in axis)
-    return y if keepdims else reshaping(y, shape=kept)
+    return y if keepdims else reshape_op(y, shape=kept)
 
 
 def _logsumexp_rule(g: Value, y: Value, x: Value, axis: Shape, keepdims: bool) -> Value:
     empty = _kept(y, x, axis) == -math.inf
-    return where(empty, 0, _kept(g, x, axis) * softmaxing(where(empty, 0, x), axis=axis))
+    return where(empty, 0, _kept(g, x, axis) * softmax_op(where(empty, 0, x), axis=axis))
 
 
 @np.errstate(under="ignore")
 def _softmax(x: Value, axis: Shape) -> Value:
-    weights = exp(x - _peak(x, axis))
-    return weights / summing(weights, axis=axis, keepdims=True)
+    weights = exp(x - peak(x, axis))
+    return weights / sum_op(weights, axis=axis, keepdims=True)
 
 
 @np.errstate(divide="ignore", under="ignore")
 def _log_softmax(x: Value, axis: Shape) -> Value:
-    shifted = x - _peak(x, axis)
-    return shifted - log(summing(exp(shifted), axis=axis, keepdims=True))
+    shifted = x - peak(x, axis)
+    return shifted - log(sum_op(exp(shifted), axis=axis, keepdims=True))
 
 
-logsumexping = Op("logsumexp", _logsumexp, _logsumexp_rule)
-softmaxing = Op(
+logsumexp_op = Op("logsumexp", Kind.REDUCTION, _logsumexp, _logsumexp_rule, in_ops=True)
+softmax_op = Op(
     "softmax",
+    Kind.REDUCTION,
     _softmax,
-    lambda g, y, x, axis: y * (g - summing(g * y, axis=axis, keepdims=True)),
+    lambda g, y, x, axis: y * (g - sum_op(g * y, axis=axis, keepdims=True)),
+    in_ops=True,
 )
-log_softmaxing = Op(
+log_softmax_op = Op(
     "log_softmax",
+    Kind.REDUCTION,
     _log_softmax,
-    lambda g, y, x, axis: g - exp(y) * summing(g, axis=axis, keepdims=True),
+    lambda g, y, x, axis: g - exp(y) * sum_op(g, axis=axis, keepdims=True),
+    in_ops=True,
 )
 
 
 def logsumexp(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
     """log Σ exp(x), without overflow."""
-    return logsumexping(as_float(x), axis=axes_of(x, axis), keepdims=keepdims)
+    return logsumexp_op(as_float(x), axis=axes_of(x, axis), keepdims=keepdims)
 
 
 def softmax(x: Value, axis: Axes = -1) -> Value:
     """exp(x) / Σ exp(x), without overflow."""
-    return softmaxing(as_float(x), axis=axes_of(x, axis))
+    return softmax_op(as_float(x), axis=axes_of(x, axis))
 
 
 def log_softmax(x: Value, axis: Axes = -1) -> Value:
     """x − log Σ exp(x), without overflow."""
-    return log_softmaxing(as_float(x), axis=axes_of(x, axis))
+    return log_softmax_op(as_float(x), axis=axes_of(x, axis))

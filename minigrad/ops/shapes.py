@@ -8,21 +8,21 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from minigrad.graph import Op
+from minigrad.graph import Kind, Op
 from minigrad.tensors import Axes, Shape, Value, shape_of
 
-reshaping: Op = Op(
+reshape_op: Op = Op(
     "reshape",
+    Kind.VIEW,
     lambda x, shape: np.asarray(x).reshape(shape),
-    lambda g, y, x, shape: reshaping(g, shape=x.shape),
+    lambda g, y, x, shape: reshape_op(g, shape=x.shape),
     hint="the new shape must hold the same number of elements; -1 works out one axis",
-    moves=True,
 )
-transposing: Op = Op(
+transpose_op: Op = Op(
     "transpose",
+    Kind.VIEW,
     lambda x, axes: np.asarray(x).transpose(axes),
-    lambda g, y, x, axes: transposing(g, axes=tuple(map(axes.index, range(len(axes))))),
-    moves=True,
+    lambda g, y, x, axes: transpose_op(g, axes=tuple(map(axes.index, range(len(axes))))),
 )
 
 
@@ -32,8 +32,8 @@ def _stretch(x: Value, shape: Shape) -> Value:
     return np.broadcast_to(x, shape)
 
 
-broadcasting = Op("broadcast_to", _stretch, lambda g, y, x, shape: g, moves=True)
-flipping: Op = Op("flip", np.flip, lambda g, y, x, axis: flipping(g, axis=axis), moves=True)
+broadcast_op = Op("broadcast_to", Kind.VIEW, _stretch, lambda g, y, x, shape: g)
+flip_op: Op = Op("flip", Kind.VIEW, np.flip, lambda g, y, x, axis: flip_op(g, axis=axis))
 
 
 @functools.lru_cache(maxsize=256)
@@ -53,27 +53,28 @@ def _or_zeros(gradients: Sequence[Value], outputs: Sequence[Value]) -> list[Valu
     return [np.zeros(y.shape, y.dtype) if g is None else g for g, y in zip(gradients, outputs)]
 
 
-joining: Op = Op(
+concat_op: Op = Op(
     "concat",
+    Kind.JOIN,
     lambda *parts, axis: np.concatenate(parts, axis),
-    joint=lambda g, y, *parts, axis: splitting(g, cuts=_seams(parts, axis), axis=axis),
+    joint=lambda g, y, *parts, axis: split_op(g, cuts=_seams(parts, axis), axis=axis),
     hint="they must agree on every axis but the one that is joined; check axis=",
-    moves=True,
 )
-splitting: Op = Op(
-    "split", _cut, lambda gs, ys, x, cuts, axis: joining(*_or_zeros(gs, ys), axis=axis)
+split_op: Op = Op(
+    "split", Kind.VIEW, _cut, lambda gs, ys, x, cuts, axis: concat_op(*_or_zeros(gs, ys), axis=axis)
 )
-stacking: Op = Op(
+stack_op: Op = Op(
     "stack",
+    Kind.JOIN,
     lambda *parts, axis: np.stack(parts, axis),
-    joint=lambda g, y, *parts, axis: unstacking(g, axis=axis),
+    joint=lambda g, y, *parts, axis: unstack_op(g, axis=axis),
     hint="they must all have one shape; pad them, or use mg.concat",
-    moves=True,
 )
-unstacking: Op = Op(
+unstack_op: Op = Op(
     "unstack",
+    Kind.VIEW,
     lambda x, axis: tuple(map(np.asarray, np.moveaxis(x, axis, 0))),
-    lambda gs, ys, x, axis: stacking(*_or_zeros(gs, ys), axis=axis),
+    lambda gs, ys, x, axis: stack_op(*_or_zeros(gs, ys), axis=axis),
 )
 
 
@@ -91,18 +92,18 @@ def _as_shape(shape: int | Iterable[int]) -> Shape:
 
 def reshape(x: Value, shape: int | Iterable[int]) -> Value:
     """The same elements in a new shape. One axis may be -1, for "whatever fits"."""
-    return reshaping(x, shape=_as_shape(shape))
+    return reshape_op(x, shape=_as_shape(shape))
 
 
 def broadcast_to(x: Value, shape: int | Iterable[int]) -> Value:
     """x, repeated along new axes and axes of size 1 until it has `shape`."""
-    return broadcasting(x, shape=_as_shape(shape))
+    return broadcast_op(x, shape=_as_shape(shape))
 
 
 def transpose(x: Value, axes: Axes = None) -> Value:
     """x with its axes in the given order, or reversed."""
     order = tuple(range(len(shape_of(x)) - 1, -1, -1)) if axes is None else axes_of(x, axes)
-    return transposing(x, axes=order)
+    return transpose_op(x, axes=order)
 
 
 def swapaxes(x: Value, axis1: int, axis2: int) -> Value:
@@ -110,17 +111,17 @@ def swapaxes(x: Value, axis1: int, axis2: int) -> Value:
     axes = list(axes_of(x, None))
     i, j = normalize_axis_index(axis1, len(axes)), normalize_axis_index(axis2, len(axes))
     axes[i], axes[j] = j, i
-    return transposing(x, axes=tuple(axes))
+    return transpose_op(x, axes=tuple(axes))
 
 
 def expand_dims(x: Value, axis: int | Shape) -> Value:
     """x with new axes of size 1."""
-    return reshaping(x, shape=np.expand_dims(_hollow(x), axis).shape)
+    return reshape_op(x, shape=np.expand_dims(_hollow(x), axis).shape)
 
 
 def squeeze(x: Value, axis: Axes = None) -> Value:
     """x without the given axes of size 1, or without all of them."""
-    return reshaping(x, shape=np.squeeze(_hollow(x), axis).shape)
+    return reshape_op(x, shape=np.squeeze(_hollow(x), axis).shape)
 
 
 def _hollow(x: Value) -> Value:
@@ -130,7 +131,7 @@ def _hollow(x: Value) -> Value:
 
 def flip(x: Value, axis: Axes = None) -> Value:
     """x, reversed along the given axes, or along all."""
-    return flipping(x, axis=axes_of(x, axis))
+    return flip_op(x, axis=axes_of(x, axis))
 
 
 def concat(parts: Iterable[Value], axis: int | None = 0) -> Value:
@@ -142,13 +143,13 @@ def concat(parts: Iterable[Value], axis: int | None = 0) -> Value:
     parts = _some(parts, axis, "concat")
     if axis is None:
         return concat([reshape(part, -1) for part in parts])
-    return joining(*parts, axis=normalize_axis_index(axis, len(shape_of(parts[0]))))
+    return concat_op(*parts, axis=normalize_axis_index(axis, len(shape_of(parts[0]))))
 
 
 def stack(parts: Iterable[Value], axis: int = 0) -> Value:
     """Join along a new axis."""
     parts = _some(parts, axis, "stack")
-    return stacking(*parts, axis=normalize_axis_index(axis, len(shape_of(parts[0])) + 1))
+    return stack_op(*parts, axis=normalize_axis_index(axis, len(shape_of(parts[0])) + 1))
 
 
 def _some(parts: Iterable[Value], axis: Value, name: str) -> list[Value]:
@@ -179,9 +180,9 @@ def split(x: Value, sections: int | Iterable[int], axis: int = 0) -> list[Value]
         )
     else:
         cuts = tuple([size // sections * i for i in range(1, sections)])
-    return list(splitting(x, cuts=cuts, axis=axis))
+    return list(split_op(x, cuts=cuts, axis=axis))
 
 
 def unstack(x: Value, axis: int = 0) -> tuple[Value, ...]:
     """The slices of x along an axis. One node serves them all, so a loop over them is linear."""
-    return tuple(unstacking(x, axis=normalize_axis_index(axis, len(shape_of(x)))))
+    return tuple(unstack_op(x, axis=normalize_axis_index(axis, len(shape_of(x)))))

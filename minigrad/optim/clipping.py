@@ -1,12 +1,13 @@
 """The remedy for exploding gradients."""
 
-import math
 from collections.abc import Iterable
 
 import numpy as np
 
+from minigrad import ops
+from minigrad.modes import Backend, mode
 from minigrad.optim.parameters import distinct
-from minigrad.tensors import Array, Tensor
+from minigrad.tensors import Tensor, Value
 
 
 def clip_grad_norm(parameters: Tensor | Iterable[Tensor], max_norm: float) -> float:
@@ -20,42 +21,46 @@ def clip_grad_norm(parameters: Tensor | Iterable[Tensor], max_norm: float) -> fl
     (5.0, array([0.6, 0.8]))
     """
     gradients = _gradients(parameters, max_norm)
-    norm = math.hypot(*(_norm(p, g) for p, g in gradients))
-    if norm > max_norm:
+    norms = [_finite(p, Backend.run(_norm, g)) for p, g in gradients]
+    norm = _norm(ops.stack(norms)) if norms else 0.0
+    if mode.trace is not None or norm > max_norm:
+        factor = ops.where(norm > max_norm, max_norm / ops.where(norm > 0, norm, 1), 1)
         for p, g in gradients:
-            p.grad = g * np.float64(max_norm / norm)  # the factor may be too small for float32
-    return norm
+            p.grad = Backend.run(_scaled, g, factor)
+    return norm if isinstance(norm, Tensor) else float(norm)  # type: ignore[return-value]
 
 
 def clip_grad_value(parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
     """Hold each element of each gradient within ±`clip_value`."""
-    gradients = _gradients(parameters, clip_value)
-    for p, g in gradients:
-        _check_finite(p, g)
-    for p, g in gradients:
-        p.grad = np.clip(g, -clip_value, clip_value)
+    checked = [(p, _finite(p, g)) for p, g in _gradients(parameters, clip_value)]
+    for p, g in checked:
+        p.grad = ops.clip(g, -clip_value, clip_value)
 
 
-def _gradients(parameters: Tensor | Iterable[Tensor], limit: float) -> list[tuple[Tensor, Array]]:
+def _gradients(parameters: Tensor | Iterable[Tensor], limit: float) -> list[tuple[Tensor, Value]]:
     if not limit >= 0:
         raise ValueError(f"the limit for clipping must be 0 or more, not {limit!r}")
-    return [(p, p.grad) for p in distinct(parameters) if p.grad is not None]
+    return [(p, g) for p in distinct(parameters) if (g := p.grad) is not None]
 
 
-@np.errstate(over="ignore", under="ignore")
-def _norm(parameter: Tensor, g: Array) -> float:
-    # Not np.linalg.norm: it wakes BLAS's threads, which then spin and slow the compiled loops.
-    norm = math.sqrt(np.square(g).sum())
-    if 1e-12 < norm < math.inf:
-        return norm
-    _check_finite(parameter, g)
-    peak = float(np.abs(g).max(initial=0))  # the squares left the dtype's range, so scale first
-    return peak * math.sqrt(np.square(g / peak, dtype=np.float64).sum()) if peak else 0.0
+@np.errstate(all="ignore")
+def _norm(g: Value) -> Value:
+    """In float64, the squares of narrower floats stay in range. Its own are scaled first."""
+    wide, unit = ops.astype(g, float), 1.0
+    if g.dtype.itemsize == 8 and g.size:
+        unit = ops.maximum(ops.max(ops.abs(g)), np.finfo(float).tiny)
+        wide = wide / unit
+    return unit * ops.sqrt(ops.sum(wide * wide))
 
 
-def _check_finite(parameter: Tensor, g: Array) -> None:
-    if not np.isfinite(g).all():
-        raise FloatingPointError(
-            f"the gradient of {parameter.describe()} holds NaN or infinity, which clipping cannot "
-            "mend; lower the learning rate, or find its source with mg.detect_anomaly()"
-        )
+def _scaled(g: Value, factor: Value) -> Value:
+    return ops.astype(ops.astype(g, float) * factor, g.dtype)  # the factor may be below float32's
+
+
+def _finite(parameter: Tensor, x: Value) -> Value:
+    name = parameter.describe().replace("{", "{{").replace("}", "}}")
+    message = (
+        f"the gradient of {name} holds NaN or infinity, which clipping cannot mend; lower the "
+        "learning rate, or find its source with mg.detect_anomaly()"
+    )
+    return ops.require(x, ~(ops.abs(x) < np.inf), message, FloatingPointError)

@@ -2,53 +2,77 @@
 
 from __future__ import annotations
 
-import math
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from minigrad.compiler.large import by_rows
+from minigrad import ops
 from minigrad.files.matching import matched
+from minigrad.modes import Backend
 from minigrad.optim import rules
-from minigrad.optim.parameters import distinct
-from minigrad.tensors import Array, Tensor, Value
+from minigrad.optim.parameters import distinct, read, write
+from minigrad.tensors import Array, Tensor, Value, Watched, tensor
 
 Rule = Callable[..., rules.New]
 
 
-class Optimizer:
-    """Updates the parameters from their `.grad`. Settings such as `lr` are plain attributes."""
+class Setting:
+    """A number that is kept in a tensor, so that changing it does not make `jit` trace again."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, optimizer: Optimizer | None, owner: type) -> Any:
+        if optimizer is None:
+            return self
+        value = optimizer.settings[self.name].tolist()
+        return tuple(value) if type(value) is list else value
+
+    def __set__(self, optimizer: Optimizer, value: Any) -> None:
+        if self.name in optimizer.settings:
+            optimizer.settings[self.name].assign(value)
+        else:
+            optimizer.settings[self.name] = tensor(value, dtype=float)
+
+
+class Optimizer(Watched):
+    """Updates the parameters from their `.grad`. Settings such as `lr` are attributes."""
 
     moment_names: tuple[str, ...] = ()
-    lr: float
-    weight_decay: float
+    lr, weight_decay = Setting(), Setting()
 
     def __init__(self, parameters: Iterable[Tensor], **settings: Any) -> None:
+        self.parameters = distinct(parameters)
+        self.settings: dict[str, Tensor] = {}
+        self.setting_names = tuple(settings)
         for name, value in settings.items():
             if not np.all(np.isfinite(value) & (np.asarray(value) >= 0)):
                 raise ValueError(f"{name} must be a finite number, 0 or more, not {value!r}")
-        self.parameters = distinct(parameters)
-        self.setting_names = tuple(settings)
-        vars(self).update(settings)
-        self.counts = [0] * len(self.parameters)  # how many updates each has had
+            setattr(self, name, value)
+        self.counts = tensor([0] * len(self.parameters))  # how many updates each has had
+        # In float16, the square of a small gradient is 0, and so is eps.
         self.moments = [
-            [np.zeros(p.shape, p.dtype) for _ in self.moment_names] for p in self.parameters
+            [tensor(np.zeros(p.shape, np.promote_types(p.dtype, "f4"))) for _ in self.moment_names]
+            for p in self.parameters
         ]
 
-    def rule(self, t: int) -> tuple[Rule, tuple[float, ...]]:
-        """The rule for a parameter's t-th update, counting from 1, and its numbers."""
+    def rule(self, t: Value, **settings: Value) -> tuple[Rule, tuple[Value, ...]]:
+        """The rule and its numbers, where `t` says which update each parameter is at, from 1."""
         raise NotImplementedError
 
     def step(self) -> None:
         """Update each parameter that has a gradient."""
-        for i, p in enumerate(self.parameters):
-            if p.grad is not None:
-                arrays = [p.value, p.grad, *self.moments[i]]
-                self.counts[i] += 1
-                rule, numbers = self.rule(self.counts[i])
-                new = by_rows(rule, arrays, [*map(float, numbers)])
-                p.value, *self.moments[i] = map(np.asarray, new)
+        gradients, counts = [p.grad for p in self.parameters], read(self.counts)
+        rule, numbers = self.rule(counts + 1, **{k: read(x) for k, x in self.settings.items()})
+        table = ops.stack([number + np.zeros(len(gradients)) for number in numbers], 1)
+        for p, g, moments, row in zip(self.parameters, gradients, self.moments, table):
+            if g is not None:
+                new = Backend.run(_updated, read(p), g, row, *map(read, moments), rule=rule)
+                for x, values in zip([p, *moments], new):
+                    write(x, values)
+        write(self.counts, counts + np.array([g is not None for g in gradients]))
 
     def zero_grad(self) -> None:
         """Forget the gradients, to which `backward` would otherwise add."""
@@ -58,17 +82,27 @@ class Optimizer:
     def state_dict(self) -> dict[str, Array]:
         """A copy of the settings, counts and moments. `mg.save` writes it to a file."""
         state = {name: np.array(getattr(self, name)) for name in self.setting_names}
-        state["counts"] = np.array(self.counts)
-        for i, moments in enumerate(self.moments):
-            state |= {f"{i}.{name}": m.copy() for name, m in zip(self.moment_names, moments)}
-        return state
+        return state | {key: x.numpy().copy() for key, x in self._progress().items()}
 
     def load_state_dict(self, arrays: Mapping[str, Value], prefix: str = "") -> None:
         """Carry on from a `state_dict`. If it does not fit, nothing changes."""
         state = matched(arrays, self.state_dict(), type(self).__name__, prefix)
-        vars(self).update({name: state[name].tolist() for name in (*self.setting_names, "counts")})
-        for i, p in enumerate(self.parameters):
-            self.moments[i] = [state[f"{i}.{name}"].astype(p.dtype) for name in self.moment_names]
+        for name in self.setting_names:
+            setattr(self, name, state[name].tolist())
+        for key, x in self._progress().items():
+            x.assign(state[key])
+
+    def _progress(self) -> dict[str, Tensor]:
+        found = {"counts": self.counts}
+        for i, moments in enumerate(self.moments):
+            found |= {f"{i}.{name}": x for name, x in zip(self.moment_names, moments)}
+        return found
+
+
+def _updated(w: Value, g: Value, numbers: Value, *moments: Value, rule: Rule) -> list[Value]:
+    widened = functools.partial(ops.astype, dtype=moments[0].dtype)
+    new, *rest = rule(widened(w), widened(g), *moments, *widened(numbers))
+    return [ops.astype(new, w.dtype), *rest]
 
 
 class SGD(Optimizer):
@@ -82,8 +116,7 @@ class SGD(Optimizer):
     """
 
     moment_names = ("velocity",)
-    momentum: float
-    dampening: float
+    momentum, dampening = Setting(), Setting()
     nesterov: bool
 
     def __init__(
@@ -106,11 +139,12 @@ class SGD(Optimizer):
             nesterov=nesterov,
         )
 
-    def rule(self, t: int) -> tuple[Rule, tuple[float, ...]]:
-        numbers = self.lr, self.weight_decay, self.momentum
+    def rule(self, t: Value, **settings: Value) -> tuple[Rule, tuple[Value, ...]]:
+        numbers = settings["lr"], settings["weight_decay"], settings["momentum"]
         if self.nesterov:
             return rules.nesterov, numbers
-        return rules.heavy_ball, (*numbers, 1 - self.dampening if self.momentum and t > 1 else 1)
+        dampened = (settings["momentum"] > 0) & (t > 1)
+        return rules.heavy_ball, (*numbers, 1 - settings["dampening"] * dampened)
 
 
 class Adam(Optimizer):
@@ -118,8 +152,7 @@ class Adam(Optimizer):
 
     moment_names = ("mean", "square")
     decoupled = False
-    betas: tuple[float, float]
-    eps: float
+    betas, eps = Setting(), Setting()
 
     def __init__(
         self,
@@ -133,13 +166,13 @@ class Adam(Optimizer):
             raise ValueError(f"betas must be two numbers below 1, not {betas!r}")
         super().__init__(parameters, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
 
-    def rule(self, t: int) -> tuple[Rule, tuple[float, ...]]:
-        beta1, beta2 = self.betas
-        decay = (0, 1 - self.lr * self.weight_decay) if self.decoupled else (self.weight_decay, 1)
+    def rule(self, t: Value, **settings: Value) -> tuple[Rule, tuple[Value, ...]]:
+        lr, (beta1, beta2), decay = settings["lr"], settings["betas"], settings["weight_decay"]
+        decays = (0, 1 - lr * decay) if self.decoupled else (decay, 1)
         # The means start at 0, and so fall short by 1 − βᵗ. Scaling lr and eps makes up for it.
-        root = math.sqrt(1 - beta2**t)
-        lr = self.lr * root / (1 - beta1**t)
-        return rules.adam, (lr, *decay, 1 - beta1, 1 - beta2, self.eps * root)
+        root = ops.sqrt(1 - beta2**t)
+        lr = lr * root / (1 - beta1**t)
+        return rules.adam, (lr, *decays, 1 - beta1, 1 - beta2, settings["eps"] * root)
 
 
 class AdamW(Adam):
@@ -162,9 +195,7 @@ class RMSprop(Optimizer):
     """w ← w − lr · g / (√v + eps), where v is a running mean of g², or its variance if centred."""
 
     moment_names = ("square", "mean", "velocity")
-    alpha: float
-    eps: float
-    momentum: float
+    alpha, eps, momentum = Setting(), Setting(), Setting()
     centered: bool
 
     def __init__(
@@ -189,6 +220,7 @@ class RMSprop(Optimizer):
             centered=centered,
         )
 
-    def rule(self, t: int) -> tuple[Rule, tuple[float, ...]]:
-        rates = 1 - self.alpha, 1 - self.alpha if self.centered else 0
-        return rules.rmsprop, (self.lr, self.weight_decay, *rates, self.momentum, self.eps)
+    def rule(self, t: Value, **settings: Value) -> tuple[Rule, tuple[Value, ...]]:
+        lr, decay, rate = settings["lr"], settings["weight_decay"], 1 - settings["alpha"]
+        rates = rate, rate if self.centered else 0
+        return rules.rmsprop, (lr, decay, *rates, settings["momentum"], settings["eps"])

@@ -3,7 +3,7 @@
 Each is a pure function of single elements, with no branches, so it runs on arrays or records.
 """
 
-from minigrad.ops import sqrt
+from minigrad.ops import relu, sqrt
 from minigrad.tensors import Value
 
 New = tuple[Value, ...]
@@ -59,5 +59,5 @@ def rmsprop(
     g = g + decay * w
     square = square + rate * (g * g - square)
     mean = mean + mean_rate * (g - mean)
-    v = mu * v + g / (sqrt(square - mean * mean) + eps)
+    v = mu * v + g / (sqrt(relu(square - mean * mean)) + eps)  # rounding may go below 0
     return w - lr * v, square, mean, v

@@ -14,8 +14,8 @@ import numpy as np
 
 from minigrad.optim.parameters import distinct
 from minigrad.parallel.job import broadcast, gather, rank, size, summed
-from minigrad.seeding import generator
-from minigrad.tensors import Array, Shape, Tensor
+from minigrad.random import uniform
+from minigrad.tensors import Shape, Tensor, Value
 
 
 @dataclass
@@ -75,12 +75,11 @@ def average_gradients(parameters: Iterable[Tensor], count: float | None = None) 
         p.grad = total[start:stop].reshape(p.shape)
 
 
-def random_rows(shape: Shape) -> Array:
+def random_rows(shape: Shape) -> Value:
     """Uniform numbers for (..., rows, features): this rank's part of what one process draws."""
-    # A stream of its own, because a rank whose sequences are shorter takes fewer numbers.
-    seed, rows = int(generator().integers(2**62)), _last.rows
-    if rows is None or shape[-2:-1] != (len(rows),) or size() == 1:
-        return np.random.default_rng([seed, rank()]).random(shape, np.float32)
-    whole = (*shape[:-2], _last.batch_size, shape[-1])
-    numbers = np.random.default_rng([seed, 0]).random(whole, np.float32)
-    return numbers[..., rows.start : rows.stop, :]
+    if size() == 1:
+        return uniform(shape)
+    rows = _last.rows
+    if rows is None or shape[-2:-1] != (len(rows),):
+        return uniform((*shape, size()))[..., rank()]
+    return uniform((*shape[:-2], _last.batch_size, shape[-1]))[..., rows.start : rows.stop, :]

@@ -56,14 +56,14 @@ def check_call(
         for y, expected in zip(outputs, _parts(reference(*inputs)), strict=True):
             _assert_close(y, expected, "the result differs from the reference")
 
-    made = [y.value.copy() for y in outputs]
+    made = [y.numpy().copy() for y in outputs]
     seeds = [np.ones(y.shape, y.dtype) for y in outputs]
     for y, seed in zip(outputs, seeds):
         if y.requires_grad:
             y.backward(seed)
     for before, now in [*pairs, *zip(made, outputs)]:
-        np.testing.assert_array_equal(now.value, before, "a value was changed in place")
-    held = [*seeds, *(y.value for y in outputs), *(leaf.value for _, leaf in pairs)]
+        np.testing.assert_array_equal(now.numpy(), before, "a value was changed in place")
+    held = [*seeds, *(y.numpy() for y in outputs), *(leaf.numpy() for _, leaf in pairs)]
     for gradient in (leaf.grad for _, leaf in pairs if leaf.grad is not None):
         if any(np.shares_memory(gradient, other) for other in held):
             raise AssertionError("a gradient shares its memory with another array")
@@ -103,5 +103,5 @@ def tolerances(y: Tensor) -> tuple[float, float]:
 
 def _assert_close(actual: Tensor, expected: Tensor, message: str) -> None:
     np.testing.assert_allclose(
-        actual.value, expected.value, *tolerances(actual), err_msg=message, strict=True
+        actual.numpy(), expected.numpy(), *tolerances(actual), err_msg=message, strict=True
     )

@@ -45,15 +45,15 @@ def regressor(g: Graph, model: SequenceRegressor, takes: Takes) -> list[Wire]:
 
 
 def _embedded(g: Graph, model: LanguageModel | Summarizing, ids: Wire) -> Wire:
-    table = require(model.embedding, Embedding).weight.value
+    table = require(model.embedding, Embedding).weight.numpy()
     g.metadata["tokens"] = json.dumps(model.vocabulary.tokens)
     return g.op("Gather", table, ids).shaped(*ids.shape, table.shape[1])
 
 
 def _linear(g: Graph, head: Linear, x: Wire) -> Wire:
-    weight = require(head, Linear).weight.value
+    weight = require(head, Linear).weight.numpy()
     y = g.op("MatMul", g.wire(x, weight.dtype), weight.T)
-    y = y if head.bias is None else g.op("Add", y, head.bias.value)
+    y = y if head.bias is None else g.op("Add", y, head.bias.numpy())
     return y.shaped(*x.shape[:-1], len(weight))
 
 

@@ -20,9 +20,6 @@ from minigrad.graph import Op
 from minigrad.loops.body import Body
 from minigrad.loops.effects import watching
 from minigrad.loops.nesting import LEAF
-from minigrad.loops.plain import Course
-from minigrad.loops.program import Program, Spec
-from minigrad.loops.recording import Placeholder, Recording
 from minigrad.loops.surroundings import Surroundings
 from minigrad.models.cells import Cell
 from minigrad.models.export.graph import Axes, Graph, Wire
@@ -30,18 +27,21 @@ from minigrad.models.export.translations import COMPARISONS, TRANSLATIONS, trans
 from minigrad.models.recurrent import initial_state_of
 from minigrad.modes import switched
 from minigrad.tensors import Array, Shape, Tensor, Value
+from minigrad.tracing.plain_loop import Course
+from minigrad.tracing.program import Program, Spec
+from minigrad.tracing.tracer import Trace, Tracer
 
 BATCHES = 2, 3, 37  # the first two show how a number grows, and the last confirms it
 
 
-class _ForExport(Recording):
+class _ForExport(Trace):
     """A recording that holds only ops with a translation."""
 
     def record(self, op: Op, inputs: Sequence[Value], settings: dict[str, Any]) -> Value:
-        if not any(type(x) is Placeholder for x in inputs):  # such as W.T: the weights are final
+        if not any(type(x) is Tracer for x in inputs):  # such as W.T: the weights are final
             with switched("recording", None):
                 return op(*inputs, **settings)
-        if op in TRANSLATIONS or op is ops.cast:
+        if op in TRANSLATIONS or op is ops.astype_op:
             return super().record(op, inputs, settings)
         if op in WRITTEN_IN_OPS:
             return op.forward(*inputs, **settings)
@@ -79,7 +79,7 @@ class Step:
         values: dict[int, Value] = dict(zip(program.arguments, arguments))
         for slot, *samples in zip(program.constants, *self.constants):
             if isinstance(samples[0], Tensor):
-                array = self._array([x.value for x in samples], "an array in its step")
+                array = self._array([x.numpy() for x in samples], "an array in its step")
                 values[slot] = array.shaped(*self._axes(slot))
             else:
                 values[slot] = self._setting(samples)
@@ -88,7 +88,7 @@ class Step:
             op, inputs, outputs, _ = versions[0]
             settings = dict(self._setting([each.settings for each in versions]))
             results = [values[slot] for slot in inputs]
-            if op is not ops.cast:  # which is just the cast that follows every op
+            if op is not ops.astype_op:  # which is just the cast that follows every op
                 deciding = inputs if op in COMPARISONS else outputs
                 dtype = _common_dtype([program.specs[slot] for slot in deciding])
                 results = translate(g, op, results, dtype, **settings)
@@ -115,7 +115,7 @@ class Step:
                 f"{obstacle}. A step must be a pure function of its state, its x and the weights, "
                 "written in minigrad's own ops; mg.where chooses by value"
             )
-        return recording.program(), [*recording.constants.values()], [x.value for x in start]
+        return recording.program(), [*recording.constants.values()], [x.numpy() for x in start]
 
     # Each of these takes one sample for each of BATCHES, and finds the rule behind them.
 

@@ -15,7 +15,7 @@ from minigrad.tensors import Shape, Value
 Translation = Callable[..., Any]
 
 COMPARISONS = {ops.less, ops.less_equal, ops.equal, ops.not_equal}
-_LOGICAL = {ops.both, ops.either, ops.invert}
+_LOGICAL = {ops.bitwise_and, ops.bitwise_or, ops.invert}
 _END = 2**62  # beyond either end of any axis
 
 
@@ -31,7 +31,7 @@ def translate(
     dtypes: list[Any] = [dtype] * len(inputs)
     if op is ops.where:
         dtypes[0] = bool
-    elif op is ops.indexing:
+    elif op is ops.index_op:
         dtypes[1:] = [np.int64] * len(inputs[1:])
     result = TRANSLATIONS[op](g, *map(g.wire, inputs, dtypes), **settings)
     return result if type(result) is list else [result]
@@ -135,7 +135,7 @@ TRANSLATIONS: dict[Op, Translation] = {
     ops.divide: _node("Div"),
     ops.negative: _node("Neg"),
     ops.matmul: _node("MatMul"),
-    ops.general_power: _node("Pow"),
+    ops.power_op: _node("Pow"),
     ops.fixed_power: lambda g, x, exponent: g.op("Pow", x, g.wire(exponent, x.dtype)),
     ops.exp: _node("Exp"),
     ops.log: _node("Log"),
@@ -150,27 +150,27 @@ TRANSLATIONS: dict[Op, Translation] = {
     ops.relu: lambda g, x: g.op("Max", x, g.wire(0, x.dtype)),
     ops.maximum: _node("Max"),
     ops.minimum: _node("Min"),
-    ops.clipping: lambda g, x, low, high: g.op("Min", g.op("Max", x, low), high),
+    ops.clip_op: lambda g, x, low, high: g.op("Min", g.op("Max", x, low), high),
     ops.where: lambda g, condition, a, b: g.op("Where", condition, a, b, dtype=a.dtype),
     ops.less: _node("Less", dtype=bool),
     ops.less_equal: _node("LessOrEqual", dtype=bool),
     ops.equal: _node("Equal", dtype=bool),
     ops.not_equal: lambda g, a, b: g.op("Not", g.op("Equal", a, b, dtype=bool)),
-    ops.both: _logical("And"),
-    ops.either: _logical("Or"),
+    ops.bitwise_and: _logical("And"),
+    ops.bitwise_or: _logical("Or"),
     ops.invert: _logical("Not"),
-    ops.summing: _reduction("ReduceSum"),
-    ops.averaging: _reduction("ReduceMean"),
-    ops.largest: _reduction("ReduceMax"),
-    ops.smallest: _reduction("ReduceMin"),
-    ops.accumulating: lambda g, x, axis: g.op("CumSum", x, axis),
-    ops.reshaping: lambda g, x, shape: g.op("Reshape", x, g.ints(*shape), allowzero=1),
-    ops.broadcasting: lambda g, x, shape: g.op("Expand", x, g.ints(*shape)),
-    ops.transposing: lambda g, x, axes: g.op("Transpose", x, perm=axes) if axes else x,
-    ops.flipping: flip,
-    ops.joining: lambda g, *parts, axis: g.op("Concat", *parts, axis=axis),
-    ops.splitting: _split,
-    ops.stacking: stack,
-    ops.unstacking: _unstack,
-    ops.indexing: _index,
+    ops.sum_op: _reduction("ReduceSum"),
+    ops.mean_op: _reduction("ReduceMean"),
+    ops.max_op: _reduction("ReduceMax"),
+    ops.min_op: _reduction("ReduceMin"),
+    ops.cumsum_op: lambda g, x, axis: g.op("CumSum", x, axis),
+    ops.reshape_op: lambda g, x, shape: g.op("Reshape", x, g.ints(*shape), allowzero=1),
+    ops.broadcast_op: lambda g, x, shape: g.op("Expand", x, g.ints(*shape)),
+    ops.transpose_op: lambda g, x, axes: g.op("Transpose", x, perm=axes) if axes else x,
+    ops.flip_op: flip,
+    ops.concat_op: lambda g, *parts, axis: g.op("Concat", *parts, axis=axis),
+    ops.split_op: _split,
+    ops.stack_op: stack,
+    ops.unstack_op: _unstack,
+    ops.index_op: _index,
 }

@@ -18,7 +18,7 @@ from minigrad.models.ready.model import ReadyModel
 from minigrad.models.ready.options import CellKind
 from minigrad.models.ready.reading import check_dates, items
 from minigrad.models.ready.training import Batch, FitOptions, Task
-from minigrad.seeding import generator
+from minigrad.random import generator
 from minigrad.tensors import Array, Value
 
 Text = Sequence[Hashable]

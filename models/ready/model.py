@@ -26,7 +26,7 @@ from minigrad.models.ready.options import (
 )
 from minigrad.models.ready.training import FitOptions, History, Progress, Task, TrainingRun
 from minigrad.models.recurrent import Recurrent
-from minigrad.seeding import generator
+from minigrad.random import generator
 from minigrad.tensors import Array
 
 MakeTask = Callable[[FitOptions, np.random.Generator], Task]

@@ -60,12 +60,14 @@ def test_functions_are_accurate_relative_to_their_result(op, dtype):
 
 
 @pytest.mark.parametrize(
-    "op", [op for op in NATIVE if op not in (ops.both, ops.either, ops.invert, ops.cast)], ids=str
+    "op",
+    [op for op in NATIVE if op not in (ops.bitwise_and, ops.bitwise_or, ops.invert, ops.astype_op)],
+    ids=str,
 )
 @np.errstate(all="ignore")
 def test_nan_and_infinity_propagate_as_in_numpy(op):
     edges = np.float32([np.nan, np.inf, -np.inf, 0, 1, -1, 200, -200, 0.5])
-    inputs = {ops.where: 3, ops.clipping: 3}.get(op) or len(op.rules) or op.forward.nin
+    inputs = {ops.where: 3, ops.clip_op: 3}.get(op) or len(op.rules) or op.forward.nin
     arrays = [grid.ravel() for grid in np.meshgrid(*[edges] * inputs)]
     for settings in [{"exponent": p} for p in (0, 3, -2, 1.5)] if op is ops.fixed_power else [{}]:
         expected = op(*arrays, **settings)

@@ -12,14 +12,14 @@ from minigrad.compiler.passes.expand import expand
 from minigrad.compiler.passes.fuse import Map
 from minigrad.compiler.passes.hoist import hoist
 from minigrad.compiler.passes.products import merge_products
-from minigrad.compiler.passes.rewriting import makers, trace
 from minigrad.compiler.passes.rows import Role, one_row
 from minigrad.compiler.passes.slices import split_slices
 from minigrad.compiler.schedule import Cost, schedule
-from minigrad.loops.plain import Course
-from minigrad.loops.program import Spec
-from minigrad.loops.recording import record
 from minigrad.models import LSTM
+from minigrad.tracing.plain_loop import Course
+from minigrad.tracing.program import Spec
+from minigrad.tracing.rewriting import makers, trace
+from minigrad.tracing.tracer import record
 
 FLOAT = np.dtype(float)
 

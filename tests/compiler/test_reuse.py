@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 
 import minigrad as mg
-from minigrad.loops.recording import Recording
 from minigrad.loops.surroundings import Surroundings
 from minigrad.models import Cell, LayerNorm
+from minigrad.tracing.tracer import Trace
 
 scale = 1.0
 
@@ -178,7 +178,7 @@ def run(a, b):
 
 def test_new_tensors_reuse_the_recording_and_are_not_kept(monkeypatch):
     run(mg.tensor(0.0, requires_grad=True), mg.tensor(0.0)).backward()
-    monkeypatch.setattr(Recording, "call", None)
+    monkeypatch.setattr(Trace, "call", None)
     a = mg.tensor(2.0, requires_grad=True)
     result = run(a, mg.tensor(3.0))
     assert (result.item(), mg.grad(result, a).item()) == (5, 1)
@@ -210,7 +210,7 @@ def test_attributes_that_the_step_never_mentions_do_not_matter(monkeypatch):
     mg.scan(trainer.step, 1.0, steps=2)
     trainer.epoch += 1
     next(trainer.batches)
-    monkeypatch.setattr(Recording, "call", None)
+    monkeypatch.setattr(Trace, "call", None)
     assert mg.scan(trainer.step, 1.0, steps=2)[0].item() == 5.5
     assert len(Surroundings(trainer.step).things) < 30
 

@@ -195,4 +195,4 @@ def test_check_op_finds_a_wrong_value_and_a_wrong_rule():
 )
 def test_check_call_finds_mutation_and_aliasing(rule, message):
     with pytest.raises(AssertionError, match=message):
-        check_call(mg.graph.Op("exp", np.exp, rule), [X])
+        check_call(mg.graph.Op("exp", None, np.exp, rule), [X])

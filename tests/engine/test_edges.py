@@ -206,7 +206,7 @@ def test_a_chain_of_100_000_runs_backward_and_is_freed_without_the_collector():
 @pytest.mark.parametrize("steps", [lambda xs: xs, lambda xs: (xs[t] for t in range(len(xs)))])
 def test_a_loop_makes_one_whole_gradient_and_not_one_for_each_step(steps, monkeypatch):
     whole = []
-    for op in (mg.ops.scattering, mg.ops.stacking):
+    for op in (mg.ops.scatter_op, mg.ops.stack_op):
 
         def counted(*args, forward=op.forward, **options):
             whole.append(forward(*args, **options))

@@ -176,7 +176,7 @@ def scatter(draw):
     rows, *rest = shape = draw(shapes(1, min_side=1))
     places = np.array(draw(st.lists(st.integers(0, rows - 1), min_size=1, max_size=4)))
     return Call(
-        lambda values: ops.scattering(values, places, key=(ops.ARRAY,), shape=shape),
+        lambda values: ops.scatter_op(values, places, key=(ops.ARRAY,), shape=shape),
         [draw(arrays((len(places), *rest)))],
         lambda values: np.tensordot(np.eye(rows)[places].T, values, 1),
     )

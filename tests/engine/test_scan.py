@@ -152,7 +152,7 @@ class TestMeaning:
         gc.disable()
         try:
             state, ys = mg.scan(lambda s, _: (s * mg.exp(w), s), np.ones(1), steps=2)
-            array = weakref.ref(ys.value)
+            array = weakref.ref(ys.numpy().base)
             del state, ys
             assert array() is None
         finally:

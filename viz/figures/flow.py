@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from minigrad.graph import Node, history
-from minigrad.sweeps import Gradients, PlainGraph
+from minigrad.loops.sweeps import Gradients, PlainGraph
+from minigrad.loops.timelines import norms
 from minigrad.tensors import Array, Tensor
-from minigrad.timeline import norms
 from minigrad.viz.figures.parts import Sample, needs_gradient
 
 
@@ -25,7 +25,7 @@ class _DrawnGraph(PlainGraph):
 
     def inputs(self, node: Node) -> dict[int, Tensor]:
         node = self.plain(node)
-        return {i: node.inputs[i] for i in node.wanted}
+        return {i: node.inputs[i] for i in node.needs_grad}
 
 
 class Flow:

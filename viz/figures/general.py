@@ -25,7 +25,7 @@ def general(outputs: Sequence[Tensor], nodes: list[Node], gradients: bool, note:
     """The DOT of the ops nearest to the outputs. Any others are folded into one box."""
     whole = len(outputs) <= MOST_OPS and _is_quick(nodes)
     drawn = dict.fromkeys(nodes if whole else _nearest(outputs))
-    samples = {y.key: Sample(y, y.value) for y in outputs[: None if whole else FEW_OPS]}
+    samples = {y.key: Sample(y, y.numpy()) for y in outputs[: None if whole else FEW_OPS]}
     for node in drawn:
         for i, x in _wired(node)[: None if whole else FEW_INPUTS]:
             samples[x.key] = Sample(x, node.values[i])

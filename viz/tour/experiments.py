@@ -7,9 +7,9 @@ from numpy.random import Generator
 
 import minigrad as mg
 from minigrad import viz
+from minigrad.loops.timelines import Timeline
 from minigrad.models import LSTM, RNN, Cell, Embedding, Linear, LSTMCell, Module, RNNCell
 from minigrad.tensors import Array, Tensor, Value
-from minigrad.timeline import Timeline
 
 Curve = list[float]
 

@@ -131,7 +131,7 @@ NATIVE: dict[Op, Callable[..., Val]] = {
     ops.sigmoid: sigmoid,
     ops.tanh: tanh,
     ops.fixed_power: fixed_power,
-    ops.general_power: lambda a, b: a.intrinsic("pow", b),
+    ops.power_op: lambda a, b: a.intrinsic("pow", b),
     ops.sqrt: lambda x: x.intrinsic("sqrt"),
     ops.sin: lambda x: x.intrinsic("sin"),
     ops.cos: lambda x: x.intrinsic("cos"),
@@ -140,14 +140,14 @@ NATIVE: dict[Op, Callable[..., Val]] = {
     ops.relu: lambda x: x.at_least(0),
     ops.maximum: maximum,
     ops.minimum: minimum,
-    ops.clipping: lambda x, low, high: minimum(maximum(x, low), high),
+    ops.clip_op: lambda x, low, high: minimum(maximum(x, low), high),
     ops.where: lambda condition, a, b: condition.differs(0).choose(a, b),
     ops.less: lambda a, b: _number(a < b, a),
     ops.less_equal: lambda a, b: _number(a <= b, a),
     ops.equal: lambda a, b: _number(a.equals(b), a),
     ops.not_equal: lambda a, b: _number(a.differs(b), a),
-    ops.both: operator.mul,
-    ops.either: lambda a, b: a.at_least(b),
+    ops.bitwise_and: operator.mul,
+    ops.bitwise_or: lambda a, b: a.at_least(b),
     ops.invert: lambda x: 1 - x,
-    ops.cast: lambda x, dtype: _number(x.differs(0), x),  # only a cast to bool does anything
+    ops.astype_op: lambda x, dtype: _number(x.differs(0), x),  # only a cast to bool does anything
 }

@@ -11,19 +11,19 @@ from collections.abc import Sequence
 import numpy as np
 
 from minigrad import ops
-from minigrad.compiler.passes.rewriting import ELEMENTWISE, WHOLE_AXIS, shaped
-from minigrad.loops.program import Instruction, Program
 from minigrad.tensors import Value
+from minigrad.tracing.program import Instruction, Program
+from minigrad.tracing.rewriting import ELEMENTWISE, WHOLE_AXIS, shaped
 
 
 def works_on_all_steps(instruction: Instruction, program: Program, in_time: set[int]) -> bool:
     op, inputs, outputs, settings = instruction
     if in_time.isdisjoint(inputs) or 0 in program.specs[outputs[0]].shape:
         return False
-    if op is ops.indexing:  # either the table may change, or the indices
+    if op is ops.index_op:  # either the table may change, or the indices
         return inputs[0] not in in_time or in_time.isdisjoint(inputs[1:])
     along_axes = len(inputs) == 1 and "axis" in dict(settings)
-    return along_axes or op in ELEMENTWISE or op in (ops.reshaping, ops.transposing)
+    return along_axes or op in ELEMENTWISE or op in (ops.reshape_op, ops.transpose_op)
 
 
 def on_all_steps(program: Program, in_time: set[int], inputs: Sequence[Value]) -> list[Value]:
@@ -37,12 +37,12 @@ def on_all_steps(program: Program, in_time: set[int], inputs: Sequence[Value]) -
         shape = program.specs[instruction.outputs[0]].shape
         if op in ELEMENTWISE:
             return op(*_lined_up(operands, timed, len(shape)), **settings)
-        if op is ops.indexing:
+        if op is ops.index_op:
             return _index(operands, timed, settings["key"])
         (x,) = operands
-        if op is ops.reshaping:
+        if op is ops.reshape_op:
             return op(x, shape=(len(x), *shape))
-        if op is ops.transposing:
+        if op is ops.transpose_op:
             return op(x, axes=(0, *_shifted(settings["axes"])))
         return op(x, **settings | {"axis": _shifted(settings["axis"])})
 
@@ -67,11 +67,11 @@ def _index(operands: list[Value], timed: list[bool], key: tuple[Value, ...]) -> 
     operands = [table, *_lined_up(indices, timed[1:], rank)]
     if timed[0]:
         key = (WHOLE_AXIS, *key)
-    result = ops.indexing(*operands, key=key)
+    result = ops.index_op(*operands, key=key)
 
     # NumPy's rules may put time on any axis. A trial on no steps at all shows which.
     shapes = [(0, *x.shape[1:]) if has_time else x.shape for x, has_time in zip(operands, timed)]
-    trial = ops.indexing(*(np.broadcast_to(0, shape) for shape in shapes), key=key)
+    trial = ops.index_op(*(np.broadcast_to(0, shape) for shape in shapes), key=key)
     time = trial.shape.index(0)
     others = [axis for axis in range(result.ndim) if axis != time]
     return ops.transpose(result, (time, *others)) if time else result

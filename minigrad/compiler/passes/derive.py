@@ -12,14 +12,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from minigrad import ops
-from minigrad.compiler.passes.rewriting import ELEMENTWISE, VIEWS, fill, makers, slots_read, trace
+from minigrad.backward import walk
 from minigrad.graph import Node
-from minigrad.loops.program import Program
 from minigrad.tensors import Tensor, Value
-from minigrad.walk import walk
+from minigrad.tracing.program import Program
+from minigrad.tracing.rewriting import ELEMENTWISE, VIEWS, fill, makers, slots_read, trace
 
-_CHEAP = {fill, ops.joining, ops.stacking, *VIEWS, *ELEMENTWISE}
-_CHEAP -= {ops.sin, ops.cos, ops.general_power}
+_CHEAP = {fill, ops.concat_op, ops.stack_op, *VIEWS, *ELEMENTWISE}
+_CHEAP -= {ops.sin, ops.cos, ops.power_op}
 
 
 class Pullback(NamedTuple):
@@ -48,16 +48,16 @@ def pullback(step: Program, wanted: Sequence[bool], given: Sequence[int]) -> Pul
 
 
 def _graph(step: Program, values: Sequence[Value], wanted: Sequence[bool]) -> dict[int, Tensor]:
-    graph = {slot: Tensor(values[slot], want) for slot, want in zip(step.inputs, wanted)}
+    graph = {slot: wrap(values[slot], want) for slot, want in zip(step.inputs, wanted)}
     for op, inputs, outputs, settings in step.instructions:
-        several = op in (ops.splitting, ops.unstacking)
+        several = op in (ops.split_op, ops.unstack_op)
         result = tuple(values[slot] for slot in outputs) if several else values[outputs[0]]
         tensors = [graph[slot] for slot in inputs]
-        node = Node(op, tensors, [x.value for x in tensors], dict(settings), result)
+        node = Node(op, tensors, [x._value for x in tensors], dict(settings), result)
         tracked = op.differentiable and any(x.requires_grad for x in tensors)
         for index, slot in enumerate(outputs):
             is_float = step.specs[slot].kind == "f"
-            graph[slot] = Tensor(values[slot], tracked and is_float, node, index)
+            graph[slot] = wrap(values[slot], tracked and is_float, node, index)
     return graph
 
 

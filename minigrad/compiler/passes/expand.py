@@ -6,12 +6,12 @@ An op whose forward is itself written in ops is expanded by calling that forward
 """
 
 from minigrad import losses, ops
-from minigrad.compiler.passes.rewriting import rewrite
-from minigrad.loops.program import Instruction, Program
 from minigrad.tensors import Value
+from minigrad.tracing.program import Instruction, Program
+from minigrad.tracing.rewriting import rewrite
 
 WRITTEN_IN_OPS = {
-    *(ops.softplus, ops.softmaxing, ops.log_softmaxing, ops.logsumexping, ops.averaging),
+    *(ops.softplus, ops.softmax_op, ops.log_softmax_op, ops.logsumexp_op, ops.mean_op),
     *(ops.identity, ops.detach, losses.surprise),
 }
 
@@ -24,7 +24,7 @@ def expand(program: Program) -> Program:
 
 def _opened(instruction: Instruction, operands: list[Value]) -> Value:
     op, settings = instruction.op, dict(instruction.settings)
-    if op is ops.averaging:
-        total = ops.summing(*operands, **settings)
+    if op is ops.mean_op:
+        total = ops.sum_op(*operands, **settings)
         return total / (operands[0].size // total.size)
     return op.forward(*operands, **settings) if op in WRITTEN_IN_OPS else None

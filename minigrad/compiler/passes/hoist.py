@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from minigrad import ops
 from minigrad.compiler.passes.all_steps import works_on_all_steps
-from minigrad.compiler.passes.rewriting import is_transpose, pruned, slots_read
-from minigrad.loops.program import Instruction, Program
+from minigrad.tracing.program import Instruction, Program
+from minigrad.tracing.rewriting import is_transpose, pruned, slots_read
 
 
 class Hoisted(NamedTuple):
@@ -60,7 +60,7 @@ def _for_lookups(program: Program) -> set[Instruction]:
     chosen, needed = set(), set(lookups)
     for each in reversed(program.instructions):
         on_integers = program.specs[each.outputs[0]].kind in "iu"
-        turns_a_lookup = each.op is ops.transposing and each.inputs[0] in lookups
+        turns_a_lookup = each.op is ops.transpose_op and each.inputs[0] in lookups
         if on_integers or turns_a_lookup or not needed.isdisjoint(each.outputs):
             chosen.add(each)
             needed.update(each.inputs)
@@ -68,7 +68,7 @@ def _for_lookups(program: Program) -> set[Instruction]:
 
 
 def _looks_up(instruction: Instruction) -> bool:
-    return instruction.op is ops.indexing and len(instruction.inputs) > 1
+    return instruction.op is ops.index_op and len(instruction.inputs) > 1
 
 
 def _transposes_a_weight(instruction: Instruction, program: Program) -> bool:

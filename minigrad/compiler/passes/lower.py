@@ -25,12 +25,12 @@ from minigrad.compiler.memory import (
     Statement,
     View,
 )
-from minigrad.compiler.passes.rewriting import VIEWS, fill
 from minigrad.graph import Op
-from minigrad.loops.program import Instruction, Program
 from minigrad.tensors import Array, Shape
+from minigrad.tracing.program import Instruction, Program
+from minigrad.tracing.rewriting import VIEWS, fill
 
-FOLDS = {ops.summing: ops.add, ops.largest: ops.maximum, ops.smallest: ops.minimum}
+FOLDS = {ops.sum_op: ops.add, ops.max_op: ops.maximum, ops.min_op: ops.minimum}
 
 
 class Lowered(NamedTuple):
@@ -110,7 +110,7 @@ class _Lowering:
     def view(self, op: Op, x: View | Matrix, settings: dict[str, Any]) -> Sequence[View | Matrix]:
         if isinstance(x, Matrix):
             return [x.transposed()]
-        if op is ops.indexing and Ellipsis not in settings["key"]:
+        if op is ops.index_op and Ellipsis not in settings["key"]:
             settings = {"key": (*settings["key"], ...)}  # a lone element stays a view
         return self.moved(x, lambda array: op.forward(array, **settings))
 
@@ -120,20 +120,20 @@ class _Lowering:
         if op is ops.matmul:
             a, b = operands
             return self.product(a, b) if isinstance(b, Matrix) else (a, b)
-        if op is ops.cast and settings["dtype"].kind != "b":
+        if op is ops.astype_op and settings["dtype"].kind != "b":
             return operands[0]
         if op in FOLDS:
             return self.fold(FOLDS[op], operands[0], settings["axis"], shape)
 
         result = _fresh(shape)
-        if op in (ops.joining, ops.stacking):
-            self.join(result, operands, settings["axis"], op is ops.stacking)
-        elif op is ops.scattering:
+        if op in (ops.concat_op, ops.stack_op):
+            self.join(result, operands, settings["axis"], op is ops.stack_op)
+        elif op is ops.scatter_op:
             self.assign(result, [View.literal(0, shape)])
-            (part,) = self.view(ops.indexing, result, {"key": settings["key"]})
+            (part,) = self.view(ops.index_op, result, {"key": settings["key"]})
             assert isinstance(part, View)
             self.assign(part, operands)
-        elif op is ops.accumulating:
+        elif op is ops.cumsum_op:
             self.accumulate(result, operands[0], settings["axis"])
         else:
             self.assign(result, operands, op, settings)

@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 
 from minigrad import ops
 from minigrad.compiler.matrices import Block, Matrix
-from minigrad.compiler.passes.rewriting import input_specs, is_transpose, makers, shaped, trace
 from minigrad.compiler.passes.rows import Role
-from minigrad.loops.program import Instruction, Program, Spec
 from minigrad.tensors import Value
+from minigrad.tracing.program import Instruction, Program, Spec
+from minigrad.tracing.rewriting import input_specs, is_transpose, makers, shaped, trace
 
 
 class Factor(NamedTuple):
@@ -93,7 +93,7 @@ def _terms(
 
     axis = len(step.specs[factor.slot].shape) - 1 - factor.columns
     maker = made_by.get(factor.slot)
-    joined = maker and maker.op is ops.joining and dict(maker.settings)["axis"] == axis
+    joined = maker and maker.op is ops.concat_op and dict(maker.settings)["axis"] == axis
     start = 0
     for slot in maker.inputs if maker and joined else [factor.slot]:
         depth = step.specs[slot].shape[axis]

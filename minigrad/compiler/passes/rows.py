@@ -13,9 +13,9 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from minigrad import ops
-from minigrad.compiler.passes.rewriting import ELEMENTWISE, WHOLE_AXIS, rewrite
-from minigrad.loops.program import Instruction, Program, Spec
 from minigrad.tensors import Shape, Value
+from minigrad.tracing.program import Instruction, Program, Spec
+from minigrad.tracing.rewriting import ELEMENTWISE, WHOLE_AXIS, rewrite
 
 
 class Role(Enum):
@@ -46,7 +46,7 @@ def one_row(step: Program, states: int, ragged: bool, dtype: Any) -> OneRow:
         return (1, *shape[1:]) if slot in batched else shape
 
     def resized(instruction: Instruction, operands: list[Value]) -> Value:
-        if instruction.op in (ops.reshaping, ops.broadcasting):
+        if instruction.op in (ops.reshape_op, ops.broadcast_op):
             return instruction.op(*operands, shape=row_shape(instruction.outputs[0]))
         return None
 
@@ -97,19 +97,19 @@ def _carried_through(instruction: Instruction, step: Program) -> list[bool]:
     op, settings = instruction.op, dict(instruction.settings)
     ranks = [len(step.specs[slot].shape) for slot in instruction.inputs]
     rank = len(step.specs[instruction.outputs[0]].shape)
-    if op in ELEMENTWISE or op is ops.broadcasting:
+    if op in ELEMENTWISE or op is ops.broadcast_op:
         return [each == rank for each in ranks]
     if op is ops.matmul:
         return [ranks[0] == 2, False] if max(ranks) <= 2 else [r == max(ranks) for r in ranks]
-    if op is ops.transposing:
+    if op is ops.transpose_op:
         return [settings["axes"][0] == 0]
-    if op is ops.indexing:
+    if op is ops.index_op:
         return [_keeps_axis_0(settings["key"], ranks[0])] + [False] * (len(ranks) - 1)
     if "axis" in settings:
         axes = settings["axis"]
         return [0 not in (axes if isinstance(axes, tuple) else [axes])] * len(ranks)
     # A reshape keeps the rows if it keeps their number, which the caller checks.
-    return [op is ops.reshaping] * len(ranks)
+    return [op is ops.reshape_op] * len(ranks)
 
 
 def _keeps_axis_0(key: tuple[Any, ...], rank: int) -> bool:

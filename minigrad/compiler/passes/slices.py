@@ -9,9 +9,9 @@ costs nothing.
 from collections import defaultdict
 
 from minigrad import ops
-from minigrad.compiler.passes.rewriting import WHOLE_AXIS, rewrite, shaped
-from minigrad.loops.program import Instruction, Program
 from minigrad.tensors import Value
+from minigrad.tracing.program import Instruction, Program
+from minigrad.tracing.rewriting import WHOLE_AXIS, rewrite, shaped
 
 
 def split_slices(step: Program) -> Program:
@@ -34,7 +34,7 @@ def split_slices(step: Program) -> Program:
 
 def _span(instruction: Instruction, step: Program) -> tuple[int, int, int] | None:
     """(axis, start, stop), if the instruction takes one unbroken stretch of one axis."""
-    if instruction.op is not ops.indexing:
+    if instruction.op is not ops.index_op:
         return None
     key, shape = dict(instruction.settings)["key"], step.specs[instruction.inputs[0]].shape
     if Ellipsis in key:

@@ -12,10 +12,10 @@ import numpy as np
 from minigrad import compiler, ops
 from minigrad.graph import Node, history
 from minigrad.loops.compiled import compiled
-from minigrad.loops.plain import Course, PlainLoop, looped
-from minigrad.loops.program import Program
 from minigrad.modes import switched
 from minigrad.tensors import Tensor, Value
+from minigrad.tracing.plain_loop import Course, PlainLoop, looped
+from minigrad.tracing.program import Program
 from minigrad.viz.figures.parts import SMALL, Part, Sample, State, applied, drawable, name_of
 from minigrad.viz.figures.reading.reader import Reader
 from minigrad.viz.figures.reading.stepwise import Time
@@ -109,7 +109,7 @@ class CompiledLoop:
 
     def _run_compiled(self, inputs: list[Value], course: Course) -> Sequence[Tensor]:
         # Asking for the same gradients as the first run did finds its code in the cache.
-        wanted = [i in self.node.wanted for i in range(len(inputs))]
+        wanted = [i in self.node.needs_grad for i in range(len(inputs))]
         if self.gradients:
             wanted[: course.states] = [x.requires_grad for x in inputs[: course.states]]
         run = compiler.prepare(self.program, course, tuple(wanted), False)

@@ -50,7 +50,7 @@ def next_loop(nodes: Sequence[Node], origins: Origins) -> RepeatedLoop | None:
     try:
         return _handwritten(nodes, origins)
     except Untileable:
-        for stack in [node for node in nodes if node.op is ops.stacking][:2]:
+        for stack in [node for node in nodes if node.op is ops.stack_op][:2]:
             behind = {*history(_tensors(stack))}
             if loop := _handwritten([node for node in nodes if node in behind], origins):
                 return loop
@@ -88,7 +88,7 @@ def _clocks(nodes: list[Node], origins: Origins) -> Clocks:
         for i, x in enumerate(_tensors(node)):
             if is_weight(x) or x.node in origins:
                 clocks[node.op, i, identity(x, origins)].append(node)
-            elif x.node is not None and x.node.op is ops.unstacking:
+            elif x.node is not None and x.node.op is ops.unstack_op:
                 clocks[node.op, i, x.node].append(node)
     # A learnt initial state may be used several times too, but all within the first step.
     spans = {key: users[-1].serial - users[0].serial for key, users in clocks.items()}

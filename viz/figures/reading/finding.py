@@ -7,8 +7,8 @@ from collections.abc import Hashable, Sequence
 
 from minigrad.graph import Node, history
 from minigrad.loops.compiled import compiled
-from minigrad.loops.plain import looped
 from minigrad.tensors import Tensor
+from minigrad.tracing.plain_loop import looped
 from minigrad.viz.figures.parts import Panel, Untileable
 from minigrad.viz.figures.reading.compiled import CompiledLoop
 from minigrad.viz.figures.reading.dealing import next_loop, plain_loop

@@ -9,8 +9,8 @@ import numpy as np
 
 from minigrad import ops
 from minigrad.graph import Node, history
-from minigrad.loops.plain import looped
 from minigrad.tensors import Array, Tensor, Value
+from minigrad.tracing.plain_loop import looped
 from minigrad.viz.figures.parts import (
     Panel,
     Part,
@@ -192,7 +192,7 @@ class Reader:
 
     def _gathered(self, node: Node, part: Part, found: list[Found | None]) -> Time | None:
         """Where time is, if this op joins one part's steps into a sequence."""
-        if node.op not in (ops.stacking, ops.joining) or len(found) != self.steps:
+        if node.op not in (ops.stack_op, ops.concat_op) or len(found) != self.steps:
             return None
         if any(each != Found(part, step=step) for step, each in enumerate(found)):
             return None
@@ -200,7 +200,7 @@ class Reader:
         return Time(axis, node.result.shape[axis] // self.steps)
 
     def _taken_apart(self, node: Node, time: Time) -> Sequence[int]:
-        if node.op is ops.unstacking and Time(node.settings["axis"]) == time:
+        if node.op is ops.unstack_op and Time(node.settings["axis"]) == time:
             return range(self.steps) if len(node.result) == self.steps else []
         step = stepwise.step_picked(node, time, self.steps)
         return [shown for shown in self.panel.shown if shown == step]
@@ -216,7 +216,7 @@ class Reader:
 
     def _apply(self, node: Node, inputs: list[Part], time: Time | None) -> Sequence[Part]:
         made = node.outputs() if type(node.result) is tuple else [node.outputs()]
-        results = [self._part("op", x, x.value, time) for x in made]
+        results = [self._part("op", x, x.numpy(), time) for x in made]
         return applied(node.op.name, node.settings, inputs, results)
 
     def _in_tail(self, found: Found) -> Part:
@@ -251,7 +251,7 @@ class Reader:
         elif link or not self._is_final_state(x):
             if link or (found.time is None and found.step is None):
                 self.panel.results.append(end := passing("output", self._in_tail(found)))
-                end.shape, end.at = x.shape, _always(Sample(x, x.value))
+                end.shape, end.at = x.shape, _always(Sample(x, x.numpy()))
             else:
                 end = self._show(found.part, found.step)
             end.name = link or x.name or end.name
@@ -259,7 +259,7 @@ class Reader:
     def _is_final_state(self, x: Tensor) -> bool:
         """Whether x is on show already, at the ends of the rails."""
         found = self._found.get(x.key)
-        if found and x.node and x.node.op in (ops.reshaping, ops.stacking) and found.step is None:
+        if found and x.node and x.node.op in (ops.reshape_op, ops.stack_op) and found.step is None:
             return not found.time and all(map(self._is_final_state, x.node.inputs))
         return any(
             found == Found(state.after.inputs[0], step=0 if state.reverse else self.steps - 1)
@@ -273,10 +273,10 @@ def _always(sample: Sample) -> Callable[[int], Sample]:
 
 def _picked_from_stack(node: Node) -> Hashable:
     """The key of `stack(parts)[i]`, as when `h[-1]` takes the top layer's final state."""
-    if node.op is not ops.indexing or [*map(type, node.settings["key"])] != [int]:
+    if node.op is not ops.index_op or [*map(type, node.settings["key"])] != [int]:
         return None
     stack = node.inputs[0].node
-    if stack and stack.op is ops.reshaping and stack.result.shape == stack.values[0].shape:
+    if stack and stack.op is ops.reshape_op and stack.result.shape == stack.values[0].shape:
         stack = stack.inputs[0].node
-    whole = stack and stack.op is ops.stacking and stack.settings["axis"] == 0
+    whole = stack and stack.op is ops.stack_op and stack.settings["axis"] == 0
     return stack.inputs[node.settings["key"][0]].key if whole else None

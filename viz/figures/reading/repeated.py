@@ -27,7 +27,7 @@ from minigrad.viz.figures.parts import (
 from minigrad.viz.figures.reading.reader import Reader
 from minigrad.viz.figures.reading.stepwise import Time, results_of, step_picked
 
-_VIEWS = {ops.transposing, ops.reshaping, ops.indexing, ops.cast, ops.identity, ops.splitting}
+_VIEWS = {ops.transpose_op, ops.reshape_op, ops.index_op, ops.astype_op, ops.identity, ops.split_op}
 DIFFER = "the recorded steps of its loop differ"
 
 Origins = dict[Node, Hashable]  # for each view of a weight, such as W.T, what it shows
@@ -129,11 +129,11 @@ class RepeatedLoop:
     def _slices(self, uses: list[Use]) -> tuple[Use, Time, list[Any]] | None:
         """If the uses are steps of one sequence: the sequence, its time axis, and which steps."""
         nodes: list[Any] = [getattr(x, "node", None) for x, _ in uses if x is not None]
-        if not all(node and node.op in (ops.unstacking, ops.indexing) for node in nodes):
+        if not all(node and node.op in (ops.unstack_op, ops.index_op) for node in nodes):
             return None
         whole, time = nodes[0].inputs[0], Time(nodes[0].settings.get("axis", 0))
         taken = [
-            x.index if x.node.op is ops.unstacking else step_picked(x.node, time, self.steps)
+            x.index if x.node.op is ops.unstack_op else step_picked(x.node, time, self.steps)
             for x, _ in uses[-len(nodes) :]
         ]
         one = len({(node.inputs[0].key, node.settings.get("axis")) for node in nodes}) == 1
@@ -201,7 +201,7 @@ class RepeatedLoop:
         if len({identity(x, self.origins) for x in given}) == 1:
             return reader.constant(*uses[-1])
         for x in given:
-            view = getattr(x, "node", None) in self.origins and x.node.op is not ops.indexing
+            view = getattr(x, "node", None) in self.origins and x.node.op is not ops.index_op
             if not isinstance(x, Tensor) or is_weight(x) or view:
                 raise Untileable("a Python number or a weight changes from step to step")
         for part, others in self._data:
@@ -250,4 +250,4 @@ def _same(a: Value, b: Value) -> bool:
     """An array is copied into a new tensor at each use, so those are compared by value."""
     if needs_gradient(a) or needs_gradient(b):
         return len({identity(a, {}), identity(b, {})}) == 1
-    return np.array_equal(as_tensor(a).value, as_tensor(b).value, equal_nan=True)
+    return np.array_equal(as_tensor(a).numpy(), as_tensor(b).numpy(), equal_nan=True)

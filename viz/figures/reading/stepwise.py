@@ -94,12 +94,12 @@ def times_of_inputs(node: Node, time: Time, steps: int) -> list[Time | None] | N
 def moves_only_time(node: Node, time: Time) -> bool:
     """Whether each step of the result is that step of the input, as with `batch_first`."""
     others = [a for i, a in enumerate(node.settings.get("axes", ())) if i != time.axis]
-    return node.op is ops.transposing and others == sorted(others)
+    return node.op is ops.transpose_op and others == sorted(others)
 
 
 def step_picked(node: Node, time: Time, steps: int) -> int | None:
     """Which step `sequence[-1]` and the like take."""
-    if node.op is not ops.indexing or time.run != 1 or node.values[0].shape[time.axis] != steps:
+    if node.op is not ops.index_op or time.run != 1 or node.values[0].shape[time.axis] != steps:
         return None
     key = list(node.settings["key"])
     index = key.pop(time.axis) if len(key) > time.axis else None

@@ -14,10 +14,11 @@ import numpy as np
 
 from minigrad.derivatives import seed_of
 from minigrad.graph import Node, history
-from minigrad.loops.compiled import compiled
-from minigrad.loops.plain import Course, Moment, looped
-from minigrad.sweeps import Gradients, PlainGraph, Route
+from minigrad.loops.compiled import call_op as compiled
+from minigrad.loops.sweeps import Gradients, PlainGraph, Route
 from minigrad.tensors import Array, Tensor, Value
+from minigrad.tracing.plain_loop import StepRecord as Moment
+from minigrad.tracing.plain_loop import loop_end as looped
 
 _SCANS = compiled, looped
 
@@ -66,7 +67,7 @@ class Timeline:
     @cached_property
     def values(self) -> dict[str, Array]:
         """Every state and named value, (T, ...). Past a row's length they are 0."""
-        return self._tabulate(lambda x: x.value)
+        return self._tabulate(lambda x: x._value)
 
     @cached_property
     def gradients(self) -> dict[str, Array]:

@@ -11,11 +11,11 @@ from collections.abc import Container, Hashable, Iterable
 import numpy as np
 
 from minigrad import ops
+from minigrad.backward import apply_rules
 from minigrad.graph import Node, history
-from minigrad.loops.compiled import compiled, unroll
+from minigrad.loops.compiled import call_op as compiled
 from minigrad.modes import switched
 from minigrad.tensors import Array, Tensor
-from minigrad.walk import apply_rules
 
 Gradients = dict[Hashable, Array]  # by `Tensor.key`
 Route = list[tuple[Node, list[int]]]  # nodes, oldest first, and which of their inputs matter
@@ -65,7 +65,7 @@ class PlainGraph:
         """The gradient of each value on the route."""
         gradients, indexed = dict(seeds), set()
         for node, wanted in reversed(route):
-            if node.op is ops.indexing and node.inputs[0].ndim and (node, 0) in gradients:
+            if node.op is ops.index_op and node.inputs[0].ndim and (node, 0) in gradients:
                 if (key := node.inputs[0].key) in indexed:  # in place, as in the walk
                     ops.add_at(
                         gradients[key], gradients[node, 0], *node.values[1:], **node.settings
@@ -99,7 +99,7 @@ class PlainGraph:
 def _replay(scan: Node) -> list[Node]:
     """The nodes of the plain loop. It starts from the recorded arrays, and leads to the inputs."""
     inputs = [
-        Tensor(value, value.dtype.kind == "f", Node(ops.identity, [x], [value], {}, value))
+        wrap(value, value.dtype.kind == "f", Node(ops.identity, [x], [value], {}, value))
         if isinstance(x, Tensor)
         else x
         for x, value in zip(scan.inputs, scan.values)
