@@ -52,6 +52,12 @@ def reducing(draw, name, reference=None, min_side=1):
 
 
 @st.composite
+def position(draw, name):
+    x = draw(arrays(shapes(1, min_side=1)))
+    return with_options(name, x, axis=draw(axis_of(x) | st.none()), keepdims=draw(st.booleans()))
+
+
+@st.composite
 def spread(draw, name):
     x = draw(arrays(shapes(1, min_side=3).filter(lambda shape: len(shape) < 3)))
     axis = draw(axes(x.ndim).filter(lambda axis: axis != ()))
@@ -243,6 +249,10 @@ PROPERTIES = {
     "sign": both(np.sign, 1),
     "comparisons": both(lambda a, b: [a < b, a <= b, a > b, a >= b, a == b, a != b, a <= a]),
     "logic": both(lambda a, b: [(a < 0) & (b < 0), (a < 0) | (b < 0), ~(a < 0)]),
+    "bits": both(
+        lambda x: [ops.bitwise_xor(n := (x * 99).astype(int), 21), np.right_shift(n, 2)], 1
+    ),
+    "require": elementwise(lambda x: ops.require(x, x > 2, "{} is too large"), np.positive),
     "astype": elementwise(
         lambda x: [mg.astype(x, np.longdouble), mg.astype(x, int)],
         lambda x: [x.astype(np.longdouble), x.astype(int)],
@@ -254,6 +264,8 @@ PROPERTIES = {
     "mean": reducing("mean"),
     "max": reducing("max"),
     "min": reducing("min"),
+    "argmax": position("argmax"),
+    "argmin": position("argmin"),
     "var": spread("var"),
     "std": spread("std"),
     "cumsum": along_one_axis("cumsum", flat=True),
