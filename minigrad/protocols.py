@@ -13,7 +13,7 @@ from minigrad.modes import mode
 from minigrad.tensors import Array, Tensor, Value
 
 _SAME_NAME = """
-    add subtract multiply divide negative power matmul exp log log1p sqrt abs sin cos tanh sign
+    add subtract multiply divide negative power matmul exp expm1 log log1p sqrt abs sin cos tanh sign
     maximum minimum clip where less less_equal equal not_equal invert sum mean var std max min
     cumsum stack split reshape transpose swapaxes expand_dims squeeze broadcast_to flip
     take_along_axis dot outer argmax argmin bitwise_and bitwise_or bitwise_xor right_shift

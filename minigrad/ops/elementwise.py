@@ -24,6 +24,7 @@ divide = elementwise("divide", np.divide, lambda g, y, a, b: g / b, lambda g, y,
 negative = elementwise("negative", np.negative, lambda g, y, x: -g)
 
 exp = elementwise("exp", np.exp, lambda g, y, x: g * y)
+expm1 = elementwise("expm1", np.expm1, lambda g, y, x: g * exp(x))
 log = elementwise("log", np.log, lambda g, y, x: g / x)
 log1p = elementwise("log1p", np.log1p, lambda g, y, x: g / (1 + x))
 sqrt = elementwise("sqrt", np.sqrt, lambda g, y, x: g / (2 * y))

@@ -232,7 +232,7 @@ PROPERTIES = {
     **{
         name: elementwise(getattr(mg, name), getattr(np, name), count, low)
         for count, low, names in [
-            (1, -2, "negative exp sin cos tanh abs"),
+            (1, -2, "negative exp expm1 sin cos tanh abs"),
             (1, 0.1, "log log1p sqrt"),
             (2, -2, "add subtract multiply maximum minimum"),
             (2, 0.2, "divide power"),
