@@ -52,6 +52,12 @@ sigmoid = elementwise("sigmoid", _sigmoid, lambda g, y, x: g * (y * (1 - y)))
 tanh = elementwise("tanh", np.tanh, lambda g, y, x: g * (1 - y * y))
 relu = elementwise("relu", _relu, lambda g, y, x: where(y <= 0, 0, g))
 softplus = elementwise("softplus", _softplus, lambda g, y, x: g * sigmoid(x), in_ops=True)
+silu = elementwise(
+    "silu",
+    lambda x: x * sigmoid(x),
+    lambda g, y, x: g * (sigmoid(x) + y * sigmoid(-x)),
+    in_ops=True,
+)
 
 
 def _large_floats(x: Value) -> bool:

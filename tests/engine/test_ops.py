@@ -240,6 +240,7 @@ PROPERTIES = {
         for name in names.split()
     },
     "sigmoid": elementwise(mg.sigmoid, sigmoid),
+    "silu": elementwise(mg.silu, lambda x: x * sigmoid(x)),
     "relu": elementwise(mg.relu, lambda x: np.maximum(x, 0)),
     "softplus": elementwise(mg.softplus, lambda x: np.logaddexp(0, x)),
     "power of a number": fixed_power(),
