@@ -34,6 +34,10 @@ class OpMethods:
     def T(self) -> Value:
         return mg.transpose(self)
 
+    @property
+    def mT(self) -> Value:
+        return mg.swapaxes(self, -1, -2)
+
     def transpose(self, *axes: Any) -> Value:
         return mg.transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
@@ -81,6 +85,7 @@ class OpMethods:
     exp, log, sqrt, abs = _method("exp"), _method("log"), _method("sqrt"), _method("abs")
     softmax, log_softmax, dot = _method("softmax"), _method("log_softmax"), _method("dot")
     argmax, argmin = _method("argmax"), _method("argmin")
+    cumprod, repeat = _method("cumprod"), _method("repeat")
 
     def any(self, axis: Axes = None, keepdims: bool = False) -> Value:
         return mg.sum(self != 0, axis, keepdims) > 0
@@ -92,10 +97,13 @@ class OpMethods:
     __sub__, __rsub__ = _operator("subtract"), _reflected("subtract")
     __mul__, __rmul__ = _operator("multiply"), _reflected("multiply")
     __truediv__, __rtruediv__ = _operator("divide"), _reflected("divide")
+    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _reflected("floor_divide")
+    __mod__, __rmod__ = _operator("remainder"), _reflected("remainder")
     __pow__, __rpow__ = _operator("power"), _reflected("power")
     __matmul__, __rmatmul__ = _operator("matmul"), _reflected("matmul")
     __and__, __rand__ = _operator("bitwise_and"), _reflected("bitwise_and")
     __or__, __ror__ = _operator("bitwise_or"), _reflected("bitwise_or")
+    __xor__, __rxor__ = _operator("bitwise_xor"), _reflected("bitwise_xor")
     __lt__, __le__ = _operator("less"), _operator("less_equal")
     __gt__, __ge__ = _reflected("less"), _reflected("less_equal")
     __getitem__ = _operator("getitem")

@@ -13,11 +13,23 @@ from minigrad.modes import mode
 from minigrad.tensors import Array, Tensor, Value
 
 _SAME_NAME = """
-    add subtract multiply divide negative power matmul exp expm1 log log1p sqrt abs sin cos tanh sign
-    maximum minimum clip where less less_equal equal not_equal invert sum mean var std max min
-    cumsum stack split reshape transpose swapaxes expand_dims squeeze broadcast_to flip
-    take_along_axis dot outer argmax argmin bitwise_and bitwise_or bitwise_xor right_shift
+    add subtract multiply divide floor_divide remainder negative power matmul dot outer
+    exp expm1 log log1p logaddexp sqrt abs sin cos tanh sign floor rint maximum minimum clip where
+    less less_equal equal not_equal invert bitwise_and bitwise_or bitwise_xor right_shift
+    sum mean var std max min argmax argmin cumsum cumprod take_along_axis
+    stack split reshape transpose swapaxes moveaxis expand_dims squeeze broadcast_to
+    flip pad roll repeat tril triu
 """
+
+
+def _round(x: Value, decimals: int = 0) -> Value:
+    scale = 10.0**decimals
+    return ops.astype(ops.rint(x * scale) / scale if decimals else ops.rint(x), x.dtype)
+
+
+def _heaviside(x: Value, at_zero: Value) -> Value:
+    return ops.where(ops.equal(x, 0), at_zero, ops.relu(ops.sign(ops.as_float(x))))
+
 
 RECORDED: dict[Any, Callable[..., Value]] = {
     **{getattr(np, name): getattr(ops, name) for name in _SAME_NAME.split()},
@@ -27,6 +39,18 @@ RECORDED: dict[Any, Callable[..., Value]] = {
     np.astype: ops.astype,
     np.greater: lambda a, b: ops.less(b, a),
     np.greater_equal: lambda a, b: ops.less_equal(b, a),
+    np.einsum: lambda *arguments, optimize=False: ops.einsum(*arguments),
+    np.linalg.norm: ops.norm,
+    np.round: _round,
+    np.around: _round,
+    np.heaviside: _heaviside,
+    np.ceil: lambda x: -ops.floor(-x),
+    np.isnan: lambda x: x != x,
+    np.isinf: lambda x: abs(x) == np.inf,
+    np.isfinite: lambda x: abs(x) < np.inf,
+    np.logical_and: lambda a, b: ops.not_equal(a, 0) & ops.not_equal(b, 0),
+    np.logical_or: lambda a, b: ops.not_equal(a, 0) | ops.not_equal(b, 0),
+    np.logical_not: lambda x: x == 0,
     np.square: lambda x: x**2,
     np.ravel: lambda x: x.ravel(),
     np.shape: lambda x: x.shape,
@@ -37,7 +61,7 @@ RECORDED: dict[Any, Callable[..., Value]] = {
 }
 
 # After the array and the axis, NumPy's order of arguments is not ours.
-_AFTER_AXIS = {
+_AFTER_AXIS: dict[Any, tuple[str, ...]] = {
     **dict.fromkeys([np.sum, np.mean], ("dtype", "out", "keepdims")),
     **dict.fromkeys([np.var, np.std], ("dtype", "out", "ddof", "keepdims")),
     **dict.fromkeys([np.max, np.min, np.amax, np.amin], ("out", "keepdims")),

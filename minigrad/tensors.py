@@ -257,6 +257,7 @@ class Tensor(OpMethods):
         return NotImplemented
 
     __iadd__ = __isub__ = __imul__ = __itruediv__ = __ipow__ = __imatmul__ = _in_place
+    __ifloordiv__ = __imod__ = _in_place
 
     def __setitem__(self, key: Any, value: Value) -> NoReturn:
         raise TypeError(_NO_ASSIGNMENT)

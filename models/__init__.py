@@ -3,8 +3,8 @@
 from minigrad.models.bptt import detach, online_bptt, truncated_bptt
 from minigrad.models.cells import Cell, GRUCell, LSTMCell, RNNCell
 from minigrad.models.export import export_onnx
-from minigrad.models.layers import Dropout, Embedding, LayerNorm, Linear
-from minigrad.models.module import Module, uniform
+from minigrad.models.layers import Dropout, Embedding, LayerNorm, Linear, RMSNorm
+from minigrad.models.module import Module, orthogonal, uniform
 from minigrad.models.ready.classifier import SequenceClassifier
 from minigrad.models.ready.language import LanguageModel
 from minigrad.models.ready.regressor import SequenceRegressor
@@ -23,6 +23,7 @@ __all__ = [
     "LayerNorm",
     "Linear",
     "Module",
+    "RMSNorm",
     "RNNCell",
     "Recurrent",
     "SequenceClassifier",
@@ -30,6 +31,7 @@ __all__ = [
     "detach",
     "export_onnx",
     "online_bptt",
+    "orthogonal",
     "truncated_bptt",
     "uniform",
 ]

@@ -7,7 +7,7 @@ from numpy.typing import DTypeLike
 
 import minigrad as mg
 from minigrad.models.module import Module, check_probabilities, check_sizes, uniform
-from minigrad.ops import require
+from minigrad.ops import as_float, require
 from minigrad.random import generator
 from minigrad.tensors import Shape, Value, as_tensor
 
@@ -60,17 +60,57 @@ class LayerNorm(Module):
     array([-1.,  1.], dtype=float32)
     """
 
-    def __init__(self, size: int, eps: float = 1e-5, *, dtype: DTypeLike = np.float32) -> None:
+    def __init__(
+        self,
+        size: int,
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        *,
+        dtype: DTypeLike = np.float32,
+    ) -> None:
         check_sizes(size=size)
-        self.eps = float(eps)
-        self.weight = mg.tensor(np.ones(size), requires_grad=True, dtype=dtype)
-        self.bias = mg.tensor(np.zeros(size), requires_grad=True, dtype=dtype)
+        self.size, self.eps = size, float(eps)
+        self.weight = mg.tensor(np.ones(size), True, dtype) if elementwise_affine else None
+        self.bias = mg.tensor(np.zeros(size), True, dtype) if elementwise_affine and bias else None
 
     def forward(self, x: Value) -> Value:
-        x = features(self, x, len(self.weight), self.weight.dtype)
-        centred = x - x.mean(-1, keepdims=True)
-        variance = (centred * centred).mean(-1, keepdims=True)
-        return centred / mg.sqrt(variance + self.eps) * self.weight + self.bias
+        y = _normalized(self, x, centred=True)
+        return y if self.bias is None else y + self.bias
+
+
+class RMSNorm(Module):
+    """y = x / √(mean(x²) + eps) ⊙ weight, along the last axis. By default eps is the dtype's.
+
+    >>> RMSNorm(2)([1.0, 7.0]).numpy().round(3)
+    array([0.2, 1.4], dtype=float32)
+    """
+
+    def __init__(
+        self,
+        size: int,
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        *,
+        dtype: DTypeLike = np.float32,
+    ) -> None:
+        check_sizes(size=size)
+        self.size, self.eps = size, None if eps is None else float(eps)
+        self.weight = mg.tensor(np.ones(size), True, dtype) if elementwise_affine else None
+
+    def forward(self, x: Value) -> Value:
+        return _normalized(self, x, centred=False)
+
+
+def _normalized(layer: LayerNorm | RMSNorm, x: Value, centred: bool) -> Value:
+    x, weight = as_float(as_tensor(x)), layer.weight
+    dtype = x.dtype if weight is None else weight.dtype
+    x = features(layer, x, layer.size, np.promote_types(dtype, np.float32))  # float16 overflows
+    if centred:
+        x = x - x.mean(-1, keepdims=True)
+    eps = float(np.finfo(x.dtype).eps) if layer.eps is None else layer.eps
+    y = (x / mg.sqrt((x * x).mean(-1, keepdims=True) + eps)).astype(dtype)
+    return y if weight is None else y * weight
 
 
 class Dropout(Module):

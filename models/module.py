@@ -187,6 +187,19 @@ def uniform(shape: int | Shape, fan: int, dtype: DTypeLike = np.float32) -> Tens
     return tensor(generator().uniform(-bound, bound, shape), requires_grad=True, dtype=dtype)
 
 
+def orthogonal(shape: Shape, gain: float = 1.0, dtype: DTypeLike = np.float32) -> Tensor:
+    """A new parameter whose rows, or columns if those are fewer, are orthonormal, times `gain`.
+
+    With more than two axes it is a stack of such matrices, such as one for each head.
+    """
+    if np.size(shape) < 2:
+        raise ValueError(f"orthogonal needs the shape of a matrix, (rows, columns), not {shape}")
+    *stack, rows, columns = shape
+    q, r = np.linalg.qr(generator().normal(size=(*stack, max(rows, columns), min(rows, columns))))
+    q *= np.sign(r.diagonal(0, -2, -1))[..., None, :]  # or QR's own signs would bias the draw
+    return tensor(gain * (q.mT if rows < columns else q), requires_grad=True, dtype=dtype)
+
+
 def check_sizes(least: int = 1, **sizes: int) -> None:
     for name, size in sizes.items():
         if isinstance(size, bool) or not isinstance(size, int | np.integer) or size < least:

@@ -21,6 +21,9 @@ add = elementwise("add", np.add, lambda g, y, a, b: g, lambda g, y, a, b: g)
 subtract = elementwise("subtract", np.subtract, lambda g, y, a, b: g, lambda g, y, a, b: -g)
 multiply = elementwise("multiply", np.multiply, lambda g, y, a, b: g * b, lambda g, y, a, b: g * a)
 divide = elementwise("divide", np.divide, lambda g, y, a, b: g / b, lambda g, y, a, b: -g * y / b)
+remainder = elementwise(
+    "remainder", np.remainder, lambda g, y, a, b: g, lambda g, y, a, b: -g * floor_divide(a, b)
+)
 negative = elementwise("negative", np.negative, lambda g, y, x: -g)
 
 exp = elementwise("exp", np.exp, lambda g, y, x: g * y)
@@ -38,11 +41,6 @@ def _sigmoid(x: Value) -> Value:
     return np.reciprocal(np.exp(-as_float(x)) + 1.0)
 
 
-@np.errstate(under="ignore")
-def _softplus(x: Value) -> Value:
-    return relu(x) + log1p(exp(-abs(as_float(x))))
-
-
 def _relu(x: Value) -> Value:
     # NumPy has vector code for `clip` with a number, and not for `maximum`.
     return x.clip(0, np.inf) if _large_floats(x) else np.maximum(x, 0)
@@ -51,13 +49,6 @@ def _relu(x: Value) -> Value:
 sigmoid = elementwise("sigmoid", _sigmoid, lambda g, y, x: g * (y * (1 - y)))
 tanh = elementwise("tanh", np.tanh, lambda g, y, x: g * (1 - y * y))
 relu = elementwise("relu", _relu, lambda g, y, x: where(y <= 0, 0, g))
-softplus = elementwise("softplus", _softplus, lambda g, y, x: g * sigmoid(x), in_ops=True)
-silu = elementwise(
-    "silu",
-    lambda x: x * sigmoid(x),
-    lambda g, y, x: g * (sigmoid(x) + y * sigmoid(-x)),
-    in_ops=True,
-)
 
 
 def _large_floats(x: Value) -> bool:
@@ -197,10 +188,13 @@ def require(x: Value, wrong: Value, message: str, error: type[Exception] = Value
 # No gradient passes through these.
 detach = elementwise("detach", lambda x: x, in_ops=True, passes_nan=True)
 sign: Op = elementwise("sign", np.sign)
+floor: Op = elementwise("floor", np.floor)
+rint = elementwise("rint", np.rint)
+floor_divide: Op = elementwise("floor_divide", np.floor_divide)
 less: Op = elementwise("less", np.less)
 less_equal: Op = elementwise("less_equal", np.less_equal)
 equal = elementwise("equal", np.equal)
-not_equal = elementwise("not_equal", np.not_equal)
+not_equal: Op = elementwise("not_equal", np.not_equal)
 bitwise_and: Op = elementwise("bitwise_and", np.bitwise_and)
 bitwise_or: Op = elementwise("bitwise_or", np.bitwise_or)
 bitwise_xor = elementwise("bitwise_xor", np.bitwise_xor)

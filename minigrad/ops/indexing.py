@@ -12,10 +12,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 
 from minigrad.graph import Kind, Op
-from minigrad.ops.shapes import reshape
+from minigrad.ops.shapes import along_one
 from minigrad.tensors import Array, Shape, Tensor, Value, shape_of
 
 Key = tuple[Any, ...]
@@ -123,8 +122,7 @@ def take_along_axis(x: Value, indices: Value, axis: int | None = -1) -> Value:
     tensor([[2],
             [3]])
     """
-    if axis is None:
-        x, axis = reshape(x, -1), 0
+    x, axis = along_one(x, axis)
     shape = shape_of(x)
     if len(shape_of(indices)) != len(shape):
         raise ValueError(
@@ -132,5 +130,5 @@ def take_along_axis(x: Value, indices: Value, axis: int | None = -1) -> Value:
             f"{shape_of(indices)}; add one with indices[..., None]"
         )
     key: list[Any] = [Each(size, len(shape) - 1 - i) for i, size in enumerate(shape)]
-    key[normalize_axis_index(axis, len(shape))] = indices
+    key[axis] = indices
     return getitem(x, tuple(key))

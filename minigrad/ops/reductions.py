@@ -5,11 +5,10 @@ import math
 import operator
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 
 from minigrad.graph import Kind, Op, Rule
 from minigrad.ops.elementwise import abs, as_float, astype, exp, log, sqrt, where
-from minigrad.ops.shapes import axes_of, broadcast_op, flip_op, reshape, reshape_op
+from minigrad.ops.shapes import along_one, axes_of, broadcast_op, flip_op, reshape, reshape_op
 from minigrad.tensors import Axes, Shape, Value, shape_of
 
 LONG = 1024  # a sum of more elements than this needs care to stay accurate
@@ -92,7 +91,14 @@ def var(x: Value, axis: Axes = None, keepdims: bool = False, ddof: float = 0) ->
 
 def std(x: Value, axis: Axes = None, keepdims: bool = False, ddof: float = 0) -> Value:
     """The square root of `var`."""
-    return sqrt(var(x, axis, keepdims, ddof))
+    return root(var(x, axis, keepdims, ddof))
+
+
+def root(x: Value, degree: float = 2) -> Value:
+    """The root of a sum of powers. At 0 the gradient is 0, as it is for `abs`, and not 0 · ∞."""
+    zero = x == 0
+    x = where(zero, 1, x)
+    return where(zero, 0, sqrt(x) if degree == 2 else x ** (1 / degree))
 
 
 def max(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
@@ -143,9 +149,8 @@ def argmin(x: Value, axis: int | None = None, keepdims: bool = False) -> Value:
 
 def cumsum(x: Value, axis: int | None = None) -> Value:
     """Running totals along an axis, or of the flattened x."""
-    if axis is None:
-        x, axis = reshape(x, -1), 0
-    return cumsum_op(x, axis=normalize_axis_index(axis, len(shape_of(x))))
+    x, axis = along_one(x, axis)
+    return cumsum_op(x, axis=axis)
 
 
 def sum_to(g: Value, shape: Shape) -> Value:

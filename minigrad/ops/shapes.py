@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from minigrad.graph import Kind, Op
-from minigrad.tensors import Axes, Shape, Value, shape_of
+from minigrad.tensors import Axes, Shape, Tensor, Value, shape_of, to_array
 
 reshape_op: Op = Op(
     "reshape",
@@ -83,7 +83,24 @@ def axes_of(x: Value, axis: Axes) -> Shape:
     ndim = len(shape_of(x))
     if type(axis) is int:
         return (normalize_axis_index(axis, ndim),)
+    if isinstance(axis, (Tensor, float, np.floating)):
+        given = axis.describe() if isinstance(axis, Tensor) else axis
+        raise TypeError(
+            f"an axis is an integer or a tuple of them, not {given}; "
+            "to combine two values element by element, use mg.maximum, mg.minimum or +"
+        )
     return tuple(range(ndim)) if axis is None else normalize_axis_tuple(axis, ndim)
+
+
+def tensor_or_array(x: Value) -> Value:
+    return x if isinstance(x, Tensor) or type(x) is np.ndarray else to_array(x)
+
+
+def along_one(x: Value, axis: int | None) -> tuple[Value, int]:
+    """x and `axis`, counted from 0. None is the one axis of the flattened x."""
+    if axis is None:
+        return reshape(x, -1), 0
+    return tensor_or_array(x), normalize_axis_index(axis, len(shape_of(x)))
 
 
 def _as_shape(shape: int | Iterable[int]) -> Shape:
@@ -112,6 +129,17 @@ def swapaxes(x: Value, axis1: int, axis2: int) -> Value:
     i, j = normalize_axis_index(axis1, len(axes)), normalize_axis_index(axis2, len(axes))
     axes[i], axes[j] = j, i
     return transpose_op(x, axes=tuple(axes))
+
+
+def moveaxis(x: Value, source: Value, destination: Value) -> Value:
+    """x with an axis, or several, in new places. The others keep their order."""
+    old, new = axes_of(x, source), axes_of(x, destination)
+    if len(old) != len(new):
+        raise ValueError(f"moveaxis needs a destination for each of {source}, not {destination}")
+    order = [axis for axis in axes_of(x, None) if axis not in old]
+    for place, axis in sorted(zip(new, old)):
+        order.insert(place, axis)
+    return transpose_op(x, axes=tuple(order))
 
 
 def expand_dims(x: Value, axis: int | Shape) -> Value:

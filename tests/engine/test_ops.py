@@ -1,11 +1,12 @@
 """Each op against NumPy and finite differences, and proof that these properties have teeth."""
 
+import math
 import operator
 from collections import namedtuple
 
 import numpy as np
 import pytest
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -13,7 +14,17 @@ import minigrad as mg
 from minigrad import losses, ops
 from minigrad.graph import Op, history
 from minigrad.modes import switched
-from minigrad.testing import arrays, axes, broadcastable_arrays, check_call, keys, shapes
+from minigrad.testing import (
+    arrays,
+    axes,
+    broadcastable_arrays,
+    broadcastable_shapes,
+    check_call,
+    keys,
+    shapes,
+)
+from minigrad.tracing.program import Spec
+from minigrad.tracing.tracer import record
 
 Call = namedtuple("Call", "f inputs reference")
 reductions = st.sampled_from(["mean", "sum", "none"])
@@ -219,6 +230,74 @@ def cross_entropy(draw):
     return Call(mg.cross_entropy, [logits, targets, draw(reductions), -1], reference)
 
 
+@st.composite
+def einsum(draw):
+    sizes = dict(zip("abcD", draw(shapes(4, 4))))
+    names = draw(st.lists(st.text("abcD", max_size=3), min_size=1, max_size=3))
+    operands = []
+    for i, dots in enumerate(draw(broadcastable_shapes(len(names)))):
+        own = sizes | dict.fromkeys(draw(st.text("abcD", max_size=1)), 1)
+        shape, at = [own[letter] for letter in names[i]], draw(st.integers(0, len(names[i])))
+        if draw(st.booleans()):
+            shape[at:at], names[i] = dots[-2:], f"{names[i][:at]}...{names[i][at:]}"
+        operands.append(draw(arrays(tuple(shape))))
+    letters = draw(st.permutations(sorted(set("".join(names)) - {"."})))
+    output = draw(st.permutations(["...", *letters[: draw(st.integers(0, 4))]]))
+    subscripts = ",".join(names) + draw(st.sampled_from([" -> " + "".join(output), ""]))
+    assume(sum(x.size for x in operands) < 100)
+    return Call(np.einsum, [subscripts, *operands], np.einsum)
+
+
+@st.composite
+def norm(draw):
+    x = draw(arrays(shapes(1, min_side=1)))
+    order = draw(st.sampled_from([None, 1, 2, 3, np.inf, -np.inf]))
+    axis = draw(axis_of(x) if order else axis_of(x) | st.none())
+    return with_options(
+        "norm", x, np.linalg.norm, ord=order, axis=axis, keepdims=draw(st.booleans())
+    )
+
+
+@st.composite
+def pad(draw):
+    x = draw(arrays(shapes(1, 2, min_side=1)))
+    pair = st.tuples(st.integers(0, 3), st.integers(0, 3))
+    widths = draw(st.tuples(*[pair] * x.ndim) | pair | st.integers(0, 2))
+    modes = [{"mode": mode} for mode in ("edge", "reflect", "symmetric", "wrap")]
+    options = draw(st.sampled_from([{}, {"constant_values": (1.5, -2)}, *modes]))
+    return with_options("pad", x, pad_width=widths, **options)
+
+
+@st.composite
+def roll(draw):
+    x = draw(arrays(shapes(1)))
+    axis = draw(axis_of(x) | st.none() | st.tuples(axis_of(x), axis_of(x)))
+    shift = st.integers(-5, 5)
+    return with_options("roll", x, shift=draw(shift | st.tuples(shift, shift)), axis=axis)
+
+
+@st.composite
+def repeat(draw):
+    x = draw(arrays(shapes(1, min_side=1)))
+    axis, count = draw(axis_of(x) | st.none()), st.integers(0, 3)
+    each = st.tuples(*[count] * (x.size if axis is None else x.shape[axis]))
+    return with_options("repeat", x, repeats=draw(count | each), axis=axis)
+
+
+@st.composite
+def triangle(draw, name):
+    x, k = draw(arrays(shapes(1))), draw(st.integers(-2, 2))
+    return with_options(name, x, lambda x, k: getattr(np, name)(x, k), k=k)
+
+
+@st.composite
+def moveaxis(draw):
+    x = draw(arrays(shapes(1)))
+    count = draw(st.integers(1, x.ndim))
+    old, new = (draw(st.permutations(range(n, n + x.ndim)))[:count] for n in (0, -x.ndim))
+    return with_options("moveaxis", x, source=old, destination=new)
+
+
 def both(f, count=2):
     """An expression that serves as its own reference, on arrays."""
     return elementwise(f, f, count)
@@ -228,19 +307,51 @@ def sigmoid(x):
     return 1 / (1 + np.exp(-x))
 
 
+def normal_cdf(x):
+    return np.vectorize(math.erfc, [float])(-x / math.sqrt(2)) / 2
+
+
 PROPERTIES = {
     **{
         name: elementwise(getattr(mg, name), getattr(np, name), count, low)
         for count, low, names in [
             (1, -2, "negative exp expm1 sin cos tanh abs"),
             (1, 0.1, "log log1p sqrt"),
-            (2, -2, "add subtract multiply maximum minimum"),
+            (2, -2, "add subtract multiply maximum minimum logaddexp"),
             (2, 0.2, "divide power"),
         ]
         for name in names.split()
     },
     "sigmoid": elementwise(mg.sigmoid, sigmoid),
     "silu": elementwise(mg.silu, lambda x: x * sigmoid(x)),
+    "log_sigmoid": elementwise(mg.log_sigmoid, lambda x: np.log(sigmoid(x))),
+    "elu": elementwise(lambda x: mg.elu(x, 0.7), lambda x: np.where(x > 0, x, 0.7 * np.expm1(x))),
+    "normal_cdf": elementwise(ops.normal_cdf, normal_cdf),
+    "gelu": elementwise(mg.gelu, lambda x: x * normal_cdf(x)),
+    "gelu by tanh": elementwise(
+        lambda x: mg.gelu(x, approximate="tanh"),
+        lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
+    ),
+    "remainder": elementwise(
+        lambda a, b: [a % b, -a % b, 3 % b, a // b, 3 // b],
+        lambda a, b: [a % b, -a % b, 3 % b, a // b, 3 // b],
+        count=2,
+        low=0.2,
+    ),
+    "rounding": both(lambda x: [np.floor(x), np.ceil(x), np.rint(x), np.round(x, 1)], 1),
+    "heaviside": both(lambda x, h: np.heaviside(np.rint(x), h)),
+    "one_hot": elementwise(
+        lambda x: mg.one_hot(x.astype(int), 2), lambda x: np.eye(2, dtype="f")[x.astype(int)], low=0
+    ),
+    "einsum": einsum(),
+    "norm": norm(),
+    "pad": pad(),
+    "roll": roll(),
+    "repeat": repeat(),
+    "tril": triangle("tril"),
+    "triu": triangle("triu"),
+    "moveaxis": moveaxis(),
+    "cumprod": along_one_axis("cumprod", flat=True),
     "relu": elementwise(mg.relu, lambda x: np.maximum(x, 0)),
     "softplus": elementwise(mg.softplus, lambda x: np.logaddexp(0, x)),
     "power of a number": fixed_power(),
@@ -297,15 +408,16 @@ PROPERTIES = {
 }
 OPS = {name: op for name, op in (vars(ops) | vars(losses)).items() if isinstance(op, Op)}
 # Where the property that shows an op's mistakes does not bear the op's name.
-PROPERTY_OF = {"fixed_power": "power of a number"}
+PROPERTY_OF = {"fixed_power": "power of a number", "tanh_gelu_op": "gelu by tanh"}
 SAMPLE = settings(max_examples=60, derandomize=True, phases=[Phase.generate])
 
 
-def on_tensors(call, dtype):
-    def floats(x):
-        return isinstance(x, np.ndarray) and x.dtype.kind == "f"
+def is_floats(x):
+    return isinstance(x, np.ndarray) and x.dtype.kind == "f"
 
-    inputs = [mg.tensor(x, True, dtype) if floats(x) else x for x in call.inputs]
+
+def on_tensors(call, dtype):
+    inputs = [mg.tensor(x, True, dtype) if is_floats(x) else x for x in call.inputs]
     result = call.f(*inputs)
     leaves = [x for x in inputs if isinstance(x, mg.Tensor)]
     return leaves, list(result) if isinstance(result, list | tuple) else [result]
@@ -324,6 +436,30 @@ def test_values_and_two_derivatives(name, data):
             y.sum().backward()
             assert y.dtype == np.float32 or name == "astype"
     assert all(x.grad is None or (x.grad.dtype, x.grad.shape) == (x.dtype, x.shape) for x in leaves)
+
+
+# The shape that a mask picks is not known to a trace, and long doubles have no native form.
+@pytest.mark.parametrize("name", sorted({*PROPERTIES} - {"index", "index repeatedly", "astype"}))
+@settings(SAMPLE, max_examples=8)
+@given(data=st.data())
+def test_a_trace_in_primitives_gives_the_same(name, data):
+    call = data.draw(PROPERTIES[name])
+    leaves, expected = on_tensors(call, float)
+
+    def traced(*tracers):
+        rest = iter(tracers)
+        result = call.f(*[next(rest) if is_floats(x) else x for x in call.inputs])
+        return result if isinstance(result, list | tuple) else [result]
+
+    def in_primitives(instruction, operands):
+        in_ops = instruction.op.in_ops
+        return in_ops and in_ops(*operands, **dict(instruction.settings))
+
+    program, constants = record(traced, [*map(Spec.of, leaves)])
+    for y, right in zip(
+        program(*leaves, *constants, rewriter=in_primitives), expected, strict=True
+    ):
+        assert_allclose(y.numpy(), right.numpy(), 1e-12, 1e-14, strict=True)
 
 
 def test_every_op_has_a_property():
