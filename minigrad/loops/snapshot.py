@@ -23,6 +23,8 @@ from minigrad.tensors import Tensor
 
 T = TypeVar("T")
 _ATOMS = {int, float, complex, bool, str, bytes, type(None)}
+# NumPy's functions keep no state, and following their code would lead to the whole interpreter.
+_OPAQUE = Op, type(np.sum), types.CodeType, types.FrameType
 
 
 def names_in(code: types.CodeType) -> set[str]:
@@ -97,7 +99,7 @@ class Snapshot:
         kind = type(thing)
         if issubclass(kind, Tensor):
             return object.__hash__(thing) if kind is Tensor and thing.tracked else kind
-        if issubclass(kind, Op | types.CodeType | types.FrameType):
+        if issubclass(kind, _OPAQUE):
             return None
         if kind is types.FunctionType:
             self._function(name, thing)
