@@ -20,7 +20,7 @@ from minigrad.custom import CustomOp
 from minigrad.graph import Kind, Op, Rule, operand
 from minigrad.modes import mode, switched
 from minigrad.random import reserve_op
-from minigrad.tensors import NUMBERS, Shape, Tensor, Value
+from minigrad.tensors import NUMBERS, Shape, Tensor, Value, as_tensor
 from minigrad.tracing import blame, custom
 from minigrad.tracing.program import Instruction, Program, Rewriter, Spec
 
@@ -59,7 +59,10 @@ def _gradient_specs(y: Spec, seed: Spec, *xs: Spec, create_graph: bool, units: b
 # A derivative is only noted at first. `differentiate` writes it out, once the trace is whole.
 gradients_op = Direct("gradients", _pull_back, _gradient_specs, joint=lambda *_, **__: None)
 watch_op = Direct(
-    "watch", lambda x: ops.identity(derivatives.watch(x)), lambda x: x, lambda g, y, x: [g]
+    "watch",
+    lambda x: ops.identity(derivatives.watch(as_tensor(x))),
+    lambda x: x,
+    lambda g, y, x: [g],
 )
 
 
