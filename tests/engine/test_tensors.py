@@ -100,7 +100,7 @@ def test_numpy_code_runs_unchanged_and_records(f):
 @pytest.mark.parametrize(
     "f",
     [
-        *(np.asarray, np.array, np.sinh, np.sort, np.linalg.norm, np.add.reduce, np.where),
+        *(np.asarray, np.array, np.sinh, np.sort, np.linalg.pinv, np.add.reduce, np.where),
         lambda x: np.array([x[0, 0], x[0, 1]]),
         lambda x: np.vstack([x, x]),
         lambda x: np.sum(x, 0, np.float32),
@@ -348,7 +348,7 @@ def test_numpys_products_record(function, shapes):
 
 
 def test_errors_spell_the_call_that_was_made():
-    with pytest.raises(TypeError, match=r"np\.linalg\.norm"):
-        np.linalg.norm(leaf())
+    with pytest.raises(TypeError, match=r"np\.linalg\.pinv"):
+        np.linalg.pinv(leaf())
     with pytest.raises(TypeError, match=r"concat\(\[a, b\]\)"):
         mg.concat(leaf(), leaf())
