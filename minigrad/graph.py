@@ -74,6 +74,8 @@ class Op:
         for x in inputs:
             if isinstance(x, Tensor):
                 break
+            if hasattr(x, "mask"):
+                to_array(x)  # which refuses masked entries
         else:
             return self.forward(*inputs, **settings)
         if mode.trace is not None:

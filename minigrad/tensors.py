@@ -115,7 +115,11 @@ class Tensor(OpMethods):
             "and give a parameter new values with .assign(w.numpy() - lr * w.grad)"
         )
 
+    def _unlabelled(self, *_: Value) -> NoReturn:
+        raise AttributeError('a tensor has no label: name it with .named("a"), and read .name')
+
     value = data = property(_hidden, _hidden)
+    label = property(_unlabelled, _unlabelled)
 
     def item(self) -> Any:
         if self.size != 1:

@@ -7,7 +7,7 @@ from numpy.typing import DTypeLike
 
 import minigrad as mg
 from minigrad.models.module import Module, check_probabilities, check_sizes, uniform
-from minigrad.ops import as_float, require
+from minigrad.ops import as_float, require, widened
 from minigrad.random import generator
 from minigrad.tensors import Shape, Value, as_tensor
 
@@ -104,8 +104,8 @@ class RMSNorm(Module):
 
 def _normalized(layer: LayerNorm | RMSNorm, x: Value, centred: bool) -> Value:
     x, weight = as_float(as_tensor(x)), layer.weight
-    dtype = x.dtype if weight is None else weight.dtype
-    x = features(layer, x, layer.size, np.promote_types(dtype, np.float32))  # float16 overflows
+    size, dtype = (layer.size, x.dtype) if weight is None else (len(weight), weight.dtype)
+    x = widened(features(layer, x, size, dtype))
     if centred:
         x = x - x.mean(-1, keepdims=True)
     eps = float(np.finfo(x.dtype).eps) if layer.eps is None else layer.eps

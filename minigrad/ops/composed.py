@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from minigrad.ops.elementwise import abs, as_float, astype, multiply, require, where
+from minigrad.ops.elementwise import abs, as_float, astype, multiply, require, where, widened
 from minigrad.ops.indexing import getitem
 from minigrad.ops.reductions import max, min, root, sum
 from minigrad.ops.shapes import (
@@ -40,7 +40,7 @@ def norm(
         )
     if math.isinf(ord := float(ord)):
         return (max if ord > 0 else min)(abs(x), axis, keepdims)
-    wide = astype(x, np.promote_types(x.dtype, np.float32))  # 256² is too large for float16
+    wide = widened(x)
     powers = wide * wide if ord == 2 else abs(wide) ** ord
     return astype(root(sum(powers, axis, keepdims), ord), x.dtype)
 

@@ -157,12 +157,19 @@ def astype(x: Value, dtype: DTypeLike) -> Value:
     dtype = np.dtype(dtype)
     if dtype.kind not in "biuf":
         raise TypeError(f"a tensor holds real numbers or booleans, not {dtype}; use .numpy() first")
+    dtype = dtype if dtype.isnative else np.dtype(dtype.type)
     return x if getattr(x, "dtype", None) is dtype else astype_op(x, dtype=dtype)
 
 
 def as_float(x: Value) -> Value:
     """x if it is floats, or else x as float64, in which −x and x − y cannot wrap around."""
     return x if hasattr(x, "dtype") and x.dtype.kind == "f" else astype_op(x, dtype=np.dtype(float))
+
+
+def widened(x: Value) -> Value:
+    """x as floats of 32 bits or more. In float16, 256² overflows, and so does a count of 65,536."""
+    x = as_float(x)
+    return astype(x, np.float32) if x.dtype.itemsize < 4 else x
 
 
 identity = elementwise("identity", lambda x: x, lambda g, y, x: g, in_ops=True, passes_nan=True)

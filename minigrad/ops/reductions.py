@@ -7,11 +7,12 @@ import operator
 import numpy as np
 
 from minigrad.graph import Kind, Op, Rule
-from minigrad.ops.elementwise import abs, as_float, astype, exp, log, sqrt, where
+from minigrad.ops.elementwise import abs, as_float, astype, exp, log, sqrt, where, widened
 from minigrad.ops.shapes import along_one, axes_of, broadcast_op, flip_op, reshape, reshape_op
-from minigrad.tensors import Axes, Shape, Value, shape_of
+from minigrad.tensors import Axes, Shape, Value
 
 LONG = 1024  # a sum of more elements than this needs care to stay accurate
+_FEW = 64  # NumPy may add this many one after another, and lose only the last digit
 
 _add_up: Rule = np.add.reduce
 
@@ -26,7 +27,7 @@ def _spread(g: Value, x: Value, axis: Shape) -> Value:
 
 
 def _count(x: Value, axis: Shape) -> int:
-    return math.prod(map(shape_of(x).__getitem__, axis))
+    return math.prod(map(x.shape.__getitem__, axis))
 
 
 def _among_ties(g: Value, y: Value, x: Value, axis: Shape, keepdims: bool) -> Value:
@@ -35,18 +36,42 @@ def _among_ties(g: Value, y: Value, x: Value, axis: Shape, keepdims: bool) -> Va
     return chosen * (_kept(g, x, axis) / sum_op(chosen, axis=axis, keepdims=True))
 
 
+def _wide_sum(x: Value, axis: Shape, keepdims: bool) -> Value:
+    """A sum of floats, in float64. NumPy's own is pairwise only along the innermost axis."""
+    if x.dtype.itemsize < 8:
+        return _add_up(x, axis, float, keepdims=keepdims)
+    for i in axis:
+        x = x.swapaxes(0, i)
+        while len(x) > 16:  # add the eighths of x to one another
+            parts, rest = x[len(x) % 8 :], x[: len(x) % 8]
+            x = np.concatenate([parts.reshape(8, len(x) // 8, *x.shape[1:]).sum(0), rest])
+        x = x.sum(0, keepdims=True).swapaxes(0, i)
+    return x if keepdims else x.squeeze(axis)
+
+
+def _needs_care(x: Value, axis: Shape) -> bool:
+    return bool(x.dtype.char == "e" or (x.dtype.kind == "f" and _count(x, axis) > _FEW))
+
+
 def _sum(x: Value, axis: Shape, keepdims: bool) -> Value:
-    x = np.asarray(x)
-    if x.dtype.char == "e":  # counting in float16 gets stuck at 2048
-        return _sum(x.astype(np.float32), axis, keepdims).astype(np.float16)
+    if _needs_care(x := np.asarray(x), axis):
+        return _wide_sum(x, axis, keepdims).astype(x.dtype)
     return _add_up(x, axis, keepdims=keepdims)
 
 
 def _mean(x: Value, axis: Shape, keepdims: bool) -> Value:
-    x = np.asarray(x)
-    if x.dtype.char in "fd":  # np.mean's other cases cost more than a small sum does
-        return _sum(x, axis, keepdims) / _count(x, axis)
-    return x.mean(axis, keepdims=keepdims)
+    if _needs_care(x := as_float(np.asarray(x)), axis):
+        return (_wide_sum(x, axis, keepdims) / _count(x, axis)).astype(x.dtype)
+    return _add_up(x, axis, keepdims=keepdims) / _count(x, axis)
+
+
+def _cumsum(x: Value, axis: int) -> Value:
+    if not _needs_care(x, (axis,)):
+        return np.cumsum(x, axis)
+    totals = np.cumsum(x, axis, np.promote_types(x.dtype, float))
+    if x.dtype.itemsize >= 8 and np.isfinite(totals).all():  # add what each addition rounded away
+        totals += np.cumsum(x - np.diff(totals, axis=axis, prepend=0), axis)
+    return totals.astype(x.dtype)
 
 
 def _mean_in_ops(x: Value, axis: Shape, keepdims: bool) -> Value:
@@ -68,7 +93,7 @@ min_op = Op("min", Kind.REDUCTION, np.minimum.reduce, _among_ties)
 cumsum_op: Op = Op(
     "cumsum",
     Kind.REDUCTION,
-    np.cumsum,
+    _cumsum,
     lambda g, y, x, axis: flip_op(cumsum_op(flip_op(g, axis=axis), axis=axis), axis=axis),
 )
 
@@ -85,13 +110,17 @@ def mean(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
 
 def var(x: Value, axis: Axes = None, keepdims: bool = False, ddof: float = 0) -> Value:
     """The mean squared distance from the mean. As in NumPy, it divides by n − ddof."""
+    x = as_float(x)
+    centred = widened(x) - mean(widened(x), axis, keepdims=True)
+    centred = centred - mean(centred, axis, keepdims=True)  # or the mean's rounding is a spread
     freedom = builtins.max(_count(x, axes_of(x, axis)) - float(ddof), 0)
-    return sum((x - mean(x, axis, keepdims=True)) ** 2, axis, keepdims) / freedom
+    return astype(sum(centred**2, axis, keepdims) / freedom, x.dtype)
 
 
 def std(x: Value, axis: Axes = None, keepdims: bool = False, ddof: float = 0) -> Value:
-    """The square root of `var`."""
-    return root(var(x, axis, keepdims, ddof))
+    """The square root of `var`. Where there is no spread, its gradient is 0."""
+    x = as_float(x)
+    return astype(root(var(widened(x), axis, keepdims, ddof)), x.dtype)
 
 
 def root(x: Value, degree: float = 2) -> Value:
@@ -155,8 +184,6 @@ def cumsum(x: Value, axis: int | None = None) -> Value:
 
 def sum_to(g: Value, shape: Shape) -> Value:
     """Undo broadcasting: add up the copies that stretched `shape` into the shape of g."""
-    if g.shape[1:] == shape and g.dtype.char != "e":  # the usual case: a bias, and not float16
-        return g.sum(0)
     extra = g.ndim - len(shape)
     stretched = [extra + i for i, n in enumerate(shape) if n != g.shape[extra + i]]
     total = sum_op(g, axis=(*range(extra), *stretched), keepdims=False)
@@ -216,16 +243,21 @@ log_softmax_op = Op(
 )
 
 
+def _on_floats(op: Op, x: Value, axis: Axes, **settings: bool) -> Value:
+    x = as_float(x)
+    return astype(op(widened(x), axis=axes_of(x, axis), **settings), x.dtype)
+
+
 def logsumexp(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
     """log Σ exp(x), without overflow."""
-    return logsumexp_op(as_float(x), axis=axes_of(x, axis), keepdims=keepdims)
+    return _on_floats(logsumexp_op, x, axis, keepdims=keepdims)
 
 
 def softmax(x: Value, axis: Axes = -1) -> Value:
     """exp(x) / Σ exp(x), without overflow."""
-    return softmax_op(as_float(x), axis=axes_of(x, axis))
+    return _on_floats(softmax_op, x, axis)
 
 
 def log_softmax(x: Value, axis: Axes = -1) -> Value:
     """x − log Σ exp(x), without overflow."""
-    return log_softmax_op(as_float(x), axis=axes_of(x, axis))
+    return _on_floats(log_softmax_op, x, axis)

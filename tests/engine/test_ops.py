@@ -404,6 +404,7 @@ PROPERTIES = {
         mg.binary_cross_entropy_with_logits,
         lambda x, t: -t * np.log(sigmoid(x)) - (1 - t) * np.log(sigmoid(-x)),
     ),
+    "weigh": elementwise(losses.weigh_op, np.multiply, count=2),
     "cross_entropy": cross_entropy(),
 }
 OPS = {name: op for name, op in (vars(ops) | vars(losses)).items() if isinstance(op, Op)}
