@@ -33,9 +33,12 @@ mode = Mode()
 
 
 class Backend:
-    """How a large job on arrays is run. The compiler puts a faster way here."""
+    """Runs a pure function of ops on arrays. The compiler puts a faster way here for large jobs.
 
-    run: Callable[..., Any] = staticmethod(lambda f, *arrays, **settings: f(*arrays, **settings))
+    `size` is how many elements the job works on, where that is more than any one array has.
+    """
+
+    run: Callable[..., Any] = staticmethod(lambda f, *x, size=0, **settings: f(*x, **settings))
 
 
 def traced(method: str, *arguments: Any) -> Any:

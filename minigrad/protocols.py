@@ -9,7 +9,7 @@ import numpy as np
 
 from minigrad import ops
 from minigrad.graph import Op
-from minigrad.modes import mode
+from minigrad.modes import mode, traced
 from minigrad.tensors import Array, Tensor, Value
 
 _SAME_NAME = """
@@ -105,6 +105,7 @@ def _takes(function: Callable[..., Value], count: int, *names: str) -> bool:
 
 
 def leave_graph(x: Tensor, action: str) -> Array:
+    traced("read", x, action)
     if x.requires_grad and mode.grad:
         raise TypeError(
             f"{action} would cut the gradient of {x.describe()}. Use minigrad's ops (mg.stack "

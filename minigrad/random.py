@@ -78,7 +78,7 @@ def _uniform(counter: Value, *places: Value, dtype: np.dtype[np.floating]) -> Va
 uniform_op = Op(
     "uniform",
     Kind.ELEMENTWISE,
-    lambda *x, dtype: Backend.run(_uniform, *x, dtype=dtype),
+    lambda *x, dtype: Backend.run(_uniform, *x, size=np.broadcast(*x).size, dtype=dtype),
     in_ops=_uniform,
 )
 

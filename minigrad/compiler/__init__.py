@@ -1,34 +1,18 @@
-"""Runs a program. Until the native back end is in place, NumPy does."""
+"""Turns a program into native code. docs/architecture.md follows one through it.
 
-from typing import Any
+passes/       rewrite it, from ops on tensors down to `statements` on memory
+llvm/         writes those for LLVM
+runtime/      calls the result, with its memory and its threads
+large         lends all this to the engine
+"""
 
-import numpy as np
+from minigrad.compiler import large
+from minigrad.compiler.llvm.target import obstacle
+from minigrad.compiler.passes.pipeline import prepare
+from minigrad.compiler.runtime.kernel import Fault, Kernel
+from minigrad.compiler.runtime.threads import get_num_threads, set_num_threads
+from minigrad.modes import Backend
 
-from minigrad.compiler.schedule import get_num_threads, set_num_threads
-from minigrad.modes import switched
-from minigrad.tensors import Tensor
-from minigrad.tracing.program import Program
-from minigrad.tracing.requests import differentiate as prepare
-from minigrad.tracing.rows import without_lengths
+__all__ = ["Fault", "Kernel", "get_num_threads", "obstacle", "prepare", "set_num_threads"]
 
-
-class Fault(Exception):
-    pass
-
-
-def obstacle() -> str | None:
-    return None
-
-
-def prepare(program: Program) -> Program:
-    return without_lengths(program)
-
-
-class Kernel:
-    def __init__(self, program: Program, stable: int) -> None:
-        self.program = program
-
-    def __call__(self, values: Any) -> Any:
-        with switched("grad", False), np.errstate(all="ignore"):
-            results = self.program(*values)
-        return tuple(np.array(y.numpy() if isinstance(y, Tensor) else y) for y in results)
+Backend.run = staticmethod(large.run)

@@ -1,7 +1,7 @@
 """A picture of all that a function can reach. Two that differ show a side effect.
 
 Objects are followed whole, by the garbage collector's own links. Namespaces (globals, modules and
-classes) lead to everything, so there only the names that some code on the way mentions are.
+classes) lead to everything, so there only the names that the user's code mentions are.
 """
 
 from __future__ import annotations
@@ -9,7 +9,9 @@ from __future__ import annotations
 import gc
 import io
 import itertools
+import random
 import sys
+import sysconfig
 import types
 import warnings
 import zlib
@@ -23,8 +25,10 @@ from minigrad.tensors import Tensor
 
 T = TypeVar("T")
 _ATOMS = {int, float, complex, bool, str, bytes, type(None)}
-# NumPy's functions keep no state, and following their code would lead to the whole interpreter.
-_OPAQUE = Op, type(np.sum), types.CodeType, types.FrameType
+_GENERATORS = np.random.Generator, np.random.RandomState, random.Random
+_DRAWS = "it draws random numbers that are not mg.random's"
+_INSTALLED = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+_SHOWN: Any = np.ndarray, np.dtype, np.ufunc, types.BuiltinFunctionType, types.MethodType, set
 
 
 def names_in(code: types.CodeType) -> set[str]:
@@ -46,11 +50,12 @@ def side_effect_of(function: Any, run: Callable[[], T]) -> tuple[T, str | None]:
 
     def listen(frame: types.FrameType, event: str, called: Any) -> None:
         if event == "c_call" and (called is print or _writes(called)):
-            heard.append("it prints, or writes to a file")
+            heard.append("it prints, or uses a file")
 
     profiler = sys.getprofile()
     try:
-        sys.setprofile(profiler or listen)
+        if profiler is None:
+            sys.setprofile(listen)
         result = run()
     finally:
         if profiler is None:
@@ -63,16 +68,16 @@ def _writes(method: Any) -> bool:
 
 
 class Snapshot:
-    """For each thing that was reached, the nearest variable's name, and a fact that would change."""
+    """For each thing that was reached, the nearest variable's name and a fact that would change."""
 
     def __init__(self, root: Any) -> None:
         self.facts: list[tuple[str, Any]] = []
-        self._things: list[tuple[str, Any]] = [("something", root)]
-        self._mentioned: set[str] = set()
+        self.things: list[tuple[str, Any]] = [("something", root)]
+        self._mentioned = {"forward"}  # which is what calling a module means
         self._namespaces: dict[int, tuple[Mapping[str, Any], set[str]]] = {}
         seen: dict[int, int] = {}
-        while len(self.facts) < len(self._things):
-            for name, thing in self._things[len(self.facts) :]:
+        while fresh := self.things[len(self.facts) :]:
+            for name, thing in fresh:
                 if type(thing) in _ATOMS:
                     fact = thing if thing == thing else "NaN"
                 elif (first := seen.setdefault(id(thing), len(self.facts))) < len(self.facts):
@@ -82,50 +87,51 @@ class Snapshot:
                 self.facts.append((name, fact))
             for namespace, followed in self._namespaces.values():
                 names = sorted(self._mentioned.intersection(namespace) - followed)
-                self._things += [(name, namespace[name]) for name in names]
+                self.things += [(name, namespace[name]) for name in names]
                 followed.update(names)
-        del self._things
 
     def difference(self, later: Snapshot) -> str | None:
+        ended = "something", object()
         for (name, old), (_, new) in itertools.zip_longest(
-            self.facts, later.facts, fillvalue=("", 0)
+            self.facts, later.facts, fillvalue=ended
         ):
             if old != new:
-                return f"it changes {name or 'something'}, which it closes over"
+                return _DRAWS if name is _DRAWS else f"it changes {name}, which it closes over"
         return None
 
     def _look(self, name: str, thing: Any) -> Any:
         """A fact about the thing. What is inside it joins the queue."""
         kind = type(thing)
-        if issubclass(kind, Tensor):
-            return object.__hash__(thing) if kind is Tensor and thing.tracked else kind
-        if issubclass(kind, _OPAQUE):
-            return None
+        if issubclass(kind, Tensor | Op | types.CodeType | types.FrameType):
+            return kind  # a trace shows all that is done with a tensor
         if kind is types.FunctionType:
             self._function(name, thing)
         elif issubclass(kind, type):
-            for base in filter(_is_foreign, thing.__mro__):
-                self._mentioned.update(key for key in vars(base) if _is_operator(key))
-                self._namespace(base, vars(base))
+            for base in thing.__mro__:
+                if _is_the_users(_home(base)):
+                    self._mentioned.update(filter(_is_operator, vars(base)))
+                    self._namespace(base, vars(base))
         elif issubclass(kind, types.ModuleType):
-            if _is_foreign(thing):  # a library may keep a generator that its built-ins draw from
+            if not _is_minigrad(vars(thing)):  # a library may keep the generator that it draws from
                 self._namespace(thing, vars(thing))
-                own = [*vars(thing).items()]
-                self._things += [pair for pair in own if _is_native(type(pair[1]))]
+                self.things += [
+                    pair for pair in [*vars(thing).items()] if _is_native(type(pair[1]))
+                ]
         else:
-            attributes = _attributes(thing)
+            name, attributes = _DRAWS if issubclass(kind, _GENERATORS) else name, _attributes(thing)
+            own = name is not _DRAWS and _is_the_users(_home(kind))
             parts = [part for part in gc.get_referents(thing) if part is not attributes]
-            self._things += [*attributes.items(), (name, kind)]
-            self._things += [(name, part) for part in (*parts, *_state(thing))]
+            self.things += [(key if own else name, part) for key, part in attributes.items()]
+            self.things += [(name, part) for part in (kind, *parts, *_state(thing))]
             return len(parts), len(attributes), _checksum(thing)
         return id(thing)
 
     def _function(self, name: str, function: types.FunctionType) -> None:
         code = function.__code__
-        self._things += zip(code.co_freevars, map(contents, function.__closure__ or ()))
-        if _is_foreign(sys.modules.get(function.__globals__.get("__name__", ""))):
+        self.things += zip(code.co_freevars, map(contents, function.__closure__ or ()))
+        if _is_the_users(function.__globals__):
             extras = function.__defaults__, function.__kwdefaults__, function.__dict__
-            self._things += [(name, each) for each in extras]
+            self.things += [(name, each) for each in extras]
             self._mentioned |= names_in(code)
             self._namespace(function.__globals__, function.__globals__)
 
@@ -133,51 +139,60 @@ class Snapshot:
         self._namespaces.setdefault(id(owner), (namespace, set()))
 
 
-def _is_foreign(owner: Any) -> bool:
-    """Whether a module or a class is not minigrad's, whose caches are no side effect."""
-    module = owner.__module__ if isinstance(owner, type) else getattr(owner, "__name__", "")
-    return str(module).partition(".")[0] != "minigrad"
+def _home(kind: type) -> Mapping[str, Any]:
+    return getattr(sys.modules.get(kind.__module__), "__dict__", {})
+
+
+def _is_minigrad(module: Mapping[str, Any]) -> bool:
+    return str(module.get("__name__")).partition(".")[0] == "minigrad"
+
+
+def _is_the_users(module: Mapping[str, Any]) -> bool:
+    """A library's caches are no side effect. A module that imports minigrad is no such library."""
+    if _is_minigrad(module) or module.get("__name__") in sys.builtin_module_names:
+        return False
+    is_installed = str(module.get("__file__")).startswith(_INSTALLED)
+    imports = (vars(x) for x in module.values() if type(x) is types.ModuleType)
+    return not is_installed or any(map(_is_minigrad, imports))
 
 
 def _is_operator(name: str) -> bool:
-    """Python looks these up, though no code mentions them. `forward` is what a module's call is."""
-    return name == "forward" or (name[:2] == "__" and name not in ("__init__", "__annotations__"))
+    """Python looks these up, though no code mentions them."""
+    return name[:2] == "__" and name not in ("__init__", "__annotations__", "__slotnames__")
 
 
-def _attributes(thing: Any) -> dict[str, Any]:
+def _attributes(thing: Any) -> Mapping[str, Any]:
     try:
-        return dict(object.__getattribute__(thing, "__dict__"))
+        attributes: Mapping[str, Any] = object.__getattribute__(thing, "__dict__")
     except AttributeError:
         return {}
+    return attributes
 
 
 def _is_native(kind: type) -> bool:
     """Whether its instances may have a state that no link shows, but that pickling would."""
-    return kind.__reduce__ is not object.__reduce__ and not issubclass(kind, _SHOWN)
+    return kind.__reduce__ is not object.__reduce__ and not issubclass(kind, (*_SHOWN, type))
 
 
-_SHOWN: Any = (np.ndarray, np.dtype, np.ufunc, types.BuiltinFunctionType, types.MethodType, set)
-
-
-def _state(thing: Any) -> Iterator[Any]:
+def _state(thing: Any) -> list[Any]:
     if type(thing) is np.ndarray and thing.dtype.hasobject:
-        yield thing.tolist()
-    elif isinstance(thing, types.GeneratorType) and thing.gi_frame:
-        yield thing.gi_frame.f_lasti
-    elif _is_native(type(thing)):
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                yield thing.__reduce__()[1:3]
-        except Exception:  # it cannot be pickled, but may say how far it has come
-            yield repr(thing) if isinstance(thing, Iterator) else None
+        return [thing.tolist()]
+    if type(thing) is types.GeneratorType and thing.gi_frame:
+        return [thing.gi_frame.f_lasti]
+    if not _is_native(type(thing)):
+        return []
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return [thing.__reduce__()[1:3]]
+    except Exception:  # it cannot be pickled, but may say how far it has come
+        return [repr(thing)] if isinstance(thing, Iterator) else []
 
 
 def _checksum(thing: Any) -> int | None:
     if isinstance(thing, np.ndarray):
-        changeable = thing.flags.writeable and not thing.dtype.hasobject
-        return (
-            zlib.crc32(np.ascontiguousarray(thing).reshape(-1).view("u1")) if changeable else None
-        )
+        if not thing.flags.writeable or thing.dtype.hasobject:
+            return None
+        thing = np.ascontiguousarray(thing).reshape(-1).view("u1")
     try:
         return zlib.crc32(thing)
     except (TypeError, BufferError, ValueError):

@@ -21,7 +21,7 @@ def _product(a: Value, b: Value) -> Value:
     if a.ndim <= 2 and b.ndim <= 2 and a.size > 1 and b.size > 1:
         large = len(a) * b.size >= _LARGE and a.ndim == b.ndim == 2
         if large and a.dtype.isnative and b.dtype.isnative:
-            return Backend.run(operator.matmul, a, b)
+            return Backend.run(operator.matmul, a, b, size=len(a) * b.size)
         return a.dot(b)  # the same, with half the overhead; but it takes one element as a number
     if a.ndim > 2 and b.ndim == 2:  # one large product is faster than a stack of small ones
         return _product(_rows(a), b).reshape(*a.shape[:-1], b.shape[1])

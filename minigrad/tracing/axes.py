@@ -204,7 +204,7 @@ def step_axes(scan: ScanSpec) -> Axes:
             axes.join([(old, axis), (new, axis)])
     if scan.ragged:
         changing = step.inputs[: scan.states + scan.sequences] + step.outputs
-        axes.join([(slot, 0) for slot in changing])
+        axes.join([(slot, 0) for slot in changing if step.specs[slot].shape])
     return axes
 
 

@@ -42,4 +42,4 @@ def entry() -> str:
 
 
 def reading(how: str | None = None) -> str:
-    return f"it reads the value of a tensor with {how or entry()}"
+    return f"it reads the value of a tensor, by {how or entry()}"

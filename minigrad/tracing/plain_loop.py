@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from minigrad.modes import mode, switched
 from minigrad.tensors import Array, Tensor, Value, as_tensor
 from minigrad.tracing.axes import Axes
 from minigrad.tracing.graphs import program_of
+from minigrad.tracing.program import lazy
 
 FlatStep = Callable[..., Sequence[Value]]  # (*states, *xs) -> (*new states, *ys)
 
@@ -56,17 +56,17 @@ class PlainLoop:
         done = len(self.ys)
         return self.steps - 1 - done if self.reverse else done
 
-    @cached_property
+    @lazy
     def lengths(self) -> Array | None:
         return None if self._lengths is None else as_tensor(self._lengths).numpy()
 
-    @cached_property
+    @lazy
     def slices(self) -> list[tuple[Tensor, ...]]:
         if self.lengths is None:
             return [*map(ops.unstack, self.xs)]
         return [ops.unstack(without_padding(x, self.lengths)) for x in self.xs]
 
-    @cached_property
+    @lazy
     def rows_are_apart(self) -> bool:
         """Whether the first step kept each row to itself, as far as its nodes show."""
         first = self.records[0]
@@ -118,6 +118,8 @@ class PlainLoop:
 
 def without_padding(xs: Value, lengths: Value) -> Value:
     """xs with each row's first x in place of its padding, or the longest row's if it has none."""
+    if xs.ndim == 1:  # the random counter, which has no rows
+        return xs
     first = ops.detach(xs)[0]
     longest = ops.where(ops.max(lengths) > 0, first[ops.argmax(lengths)], np.zeros((), xs.dtype))
     real = _rows_where(lengths > 0, first, longest)

@@ -8,8 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,6 +16,19 @@ from minigrad.graph import Op
 from minigrad.tensors import NUMBERS, Shape, Tensor, Value
 
 T = TypeVar("T")
+
+
+class lazy(Generic[T]):
+    """A property that is computed once. Python 3.11's takes a lock, which a fork could lose."""
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self.compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, instance: Any, owner: type) -> T:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        value = vars(instance)[self.compute.__name__] = self.compute(instance)
+        return value
 
 
 class Spec(NamedTuple):
@@ -95,19 +107,19 @@ class Program:
     def specs_of(self, slots: Sequence[int]) -> list[Spec]:
         return [self.specs[slot] for slot in slots]
 
-    @cached_property
+    @lazy
     def makers(self) -> dict[int, Instruction]:
         """For each slot but the inputs, the instruction that computes it."""
         return {slot: each for each in self.instructions for slot in each.outputs}
 
-    @cached_property
+    @lazy
     def slots_read(self) -> set[int]:
         return set(self.outputs).union(*(each.inputs for each in self.instructions))
 
     def __hash__(self) -> int:
         return self._hash
 
-    @cached_property
+    @lazy
     def _hash(self) -> int:
         return hash((self.specs, self.inputs, self.instructions, self.outputs))
 
@@ -142,6 +154,7 @@ class ScanSpec(NamedTuple):
     ragged: bool = False
     checkpoint: bool = False
     by_row: tuple[bool, ...] = ()  # for each constant, and then each total
+    derivative: bool = False  # of another scan
 
     @property
     def constants(self) -> int:

@@ -78,12 +78,16 @@ def simplified(program: Program) -> Program:
     first: dict[Any, tuple[int, ...]] = {}
     same: dict[int, int] = {}
     uniform: dict[int, Value] = {}
+    reshaped: dict[int, int] = {}
     kept = []
     for op, inputs, outputs, settings in program.instructions:
         inputs = tuple([same.get(slot, slot) for slot in inputs])
         each, spec = Instruction(op, inputs, outputs, settings), program.specs[outputs[0]]
-        if op in _UNLESS_RESHAPED and program.specs[inputs[0]][0] == spec.shape:
-            same[outputs[0]] = inputs[0]
+        if op is ops.reshape_op:  # of a reshape, the first is needless
+            each = each._replace(inputs=(reshaped.get(inputs[0], inputs[0]),))
+            reshaped[outputs[0]] = each.inputs[0]
+        if _does_nothing(each, program):
+            same[outputs[0]] = each.inputs[0]
             continue
         if inputs and len(outputs) == 1 and all(slot in uniform for slot in inputs):
             each = _folded(each, [uniform[slot] for slot in inputs], spec)
@@ -98,7 +102,12 @@ def simplified(program: Program) -> Program:
     return pruned(replace(program, instructions=tuple(kept), outputs=outputs))
 
 
-_UNLESS_RESHAPED = ops.identity, ops.reshape_op, ops.broadcast_op  # they do nothing
+def _does_nothing(instruction: Instruction, program: Program) -> bool:
+    op, inputs, outputs, _ = instruction
+    if op is ops.transpose_op:
+        return [*instruction.get("axes")] == sorted(instruction.get("axes"))
+    may = op in (ops.identity, ops.reshape_op, ops.broadcast_op)
+    return may and program.specs[inputs[0]].shape == program.specs[outputs[0]].shape
 
 
 def _folded(instruction: Instruction, values: list[Value], spec: Spec) -> Instruction:

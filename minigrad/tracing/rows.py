@@ -41,8 +41,8 @@ def find_rows(scan: ScanSpec) -> Rows | None:
     if not leaders or not (batch := shapes[leaders[0]][0]):
         return None
     states, _, totals = scan.made(step.outputs)
-    alike = [slot for slot in step.inputs[: scan.states] if shapes[slot][:1] == (batch,)]
-    for seeds in [leaders[0], *alike], leaders[:1]:
+    alike = [slot for slot in changing if shapes[slot][:1] == (batch,)]
+    for seeds in alike, leaders[:1]:
         axes = step_axes(scan).follow((slot, 0) for slot in seeds)
         if (
             axes is not None

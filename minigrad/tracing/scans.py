@@ -200,6 +200,7 @@ def _reversed(scan: ScanSpec, given: frozenset[int]) -> tuple[ScanSpec, list[int
         reverse=not scan.reverse,
         ragged=scan.ragged,
         by_row=scan.by_row and tuple(scan.by_row[i] for i in flagged),
+        derivative=True,
     )
     return spec, results
 

@@ -38,7 +38,7 @@ class Mirror(Cell):
         return np.ones((batch, self.size))
 
     def step(self, h, x):
-        return h * 0 + 1, h
+        return h * 0 + 1, h @ np.eye(self.size, dtype=h.dtype)
 
 
 def test_the_lstm_is_its_six_equations():

@@ -1,11 +1,18 @@
-"""From a recorded step to loops over memory, one pass a file, in this order:
+"""From a program to statements, one pass a file.
 
-hoist     moves work on weights alone, and lookups, out of the loop; `all_steps` runs what it moved
-rows      finds the batch axis, and leaves the step for a single row
-slices    turns slices of one value into one split
-products  merges the products that share an input, and packs their weights side by side
-derive    applies the ops' rules to get the backward step, and chooses what to save for it
-expand    writes softmax, mean and the like in simpler ops
-lower     gives each value a place in memory
-fuse      moves products out of the recurrence, and merges element-wise work into few loops
+Before any derivative is taken, so that the derivative gains too:
+
+promote      gives each op's operands one dtype
+checkpoint   cuts a checkpointed scan into stretches
+hoist        moves what no step changes out of a scan
+slices       turns slices of one value into one split
+products     merges the products that share an input
+
+After it:
+
+expand       writes softmax, mean and the like in simpler ops
+lower        gives each value a place in memory; `lower_step` in a scan, `lower_kernel` outside
+fuse         merges element-wise work into few loops
+
+`pipeline` puts them in a row.
 """

@@ -4,208 +4,288 @@
     y = concat([tanh(a), b])   →    t[8:16] = z[8:16]
 
 Reshapes, slices and the like become strides. A value that would only be copied into another buffer,
-by a concat or to be saved, is computed there in the first place.
+as by a concat, is computed there in the first place.
 """
 
+from __future__ import annotations
+
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from minigrad import ops
-from minigrad.compiler.matrices import Matrix, round_up
-from minigrad.compiler.memory import (
-    NEUTRAL,
+from minigrad.compiler.statements import (
     Assign,
     Buffer,
-    Outer,
     Place,
-    Product,
     Statement,
     View,
+    dense_strides,
+    round_up,
 )
-from minigrad.graph import Op
-from minigrad.tensors import Array, Shape
-from minigrad.tracing.program import Instruction, Program
-from minigrad.tracing.rewriting import VIEWS, fill
+from minigrad.graph import Kind, Op
+from minigrad.tensors import Shape
+from minigrad.tracing.axes import Picks
+from minigrad.tracing.program import Instruction, Program, Spec
+from minigrad.tracing.rewriting import is_uniform, literal_op
 
 FOLDS = {ops.sum_op: ops.add, ops.max_op: ops.maximum, ops.min_op: ops.minimum}
+SHORT = 5  # an axis that is shorter than this makes poor vectors
+
+# (index, size, stride, offset) -> offset + index · stride, for an index that may count from the end
+offset_op = Op("offset", Kind.ELEMENTWISE, lambda i, size, stride, start: start + i % size * stride)
 
 
-class Lowered(NamedTuple):
-    """What to do once before the loop, at each step, and once after it."""
-
-    enter: list[Statement]
-    step: list[Statement]
-    leave: list[Statement]
-
-
-def lower(
-    program: Program,
-    sources: Sequence[Buffer | Matrix],
-    sinks: Sequence[Buffer | Matrix],
-    carried: int,
-    lanes: int,
-) -> Lowered:
-    """Inputs are read from `sources`, and outputs written to `sinks`.
-
-    The first `carried` outputs are the next step's first inputs. An output whose sink is a matrix
-    is that matrix's gradient, and is summed over rows and steps.
-    """
-    shapes = [spec.shape for spec in program.specs]
-    lowering = _Lowering(shapes, lanes)
-    for slot, source in zip(program.inputs, sources):
-        lowering.values[slot] = source.view(shapes[slot]) if isinstance(source, Buffer) else source
-
-    enter: list[Statement] = []
-    leave: list[Statement] = []
-    carries = []
-    for slot, final in zip(program.inputs[:carried], sinks):
-        assert isinstance(final, Buffer)
-        carry = Buffer(Place.CARRY, final.size).view(shapes[slot])
-        enter.append(_assignment(carry, [lowering.values[slot]]))
-        leave.append(_assignment(final.view(shapes[slot]), [carry]))
-        lowering.values[slot] = lowering.copied(carry)
-        carries.append(carry)
-
-    for instruction in program.instructions:
-        lowering.instruction(instruction)
-    for slot, sink in zip(program.outputs[carried:], sinks[carried:]):
-        if isinstance(sink, Buffer):
-            lowering.store(sink.view(shapes[slot]), lowering.values[slot])
-        else:
-            lowering.total(sink, lowering.values[slot])
-    for slot, carry in zip(program.outputs, carries):
-        lowering.assign(carry, [lowering.values[slot]])
-
-    for statement in lowering.statements:
-        statement.sources = [view.settled() for view in statement.sources]
-        if not isinstance(statement, Outer):
-            statement.target = statement.target.settled()
-    return Lowered(enter, lowering.statements, leave)
+def neutral(fold: Op, dtype: np.dtype[Any]) -> Any:
+    """What a fold starts from."""
+    if fold is ops.add:
+        return 0
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min if fold is ops.maximum else np.iinfo(dtype).max
+    ends = (-math.inf, math.inf) if dtype.kind == "f" else (False, True)
+    return ends[fold is ops.minimum]
 
 
-def _assignment(target: View, sources: Sequence[View], *how: Any, **flags: Any) -> Assign:
-    shape = np.broadcast_shapes(target.shape, *(view.shape for view in sources))
-    return Assign(target.stretched(shape), [v.stretched(shape) for v in sources], *how, **flags)
+def _longest_last(order: Sequence[int], shape: Shape) -> list[int]:
+    """The axes that a loop runs over, with a longer one for the vectors if the last is short."""
+    order = [axis for axis in order if shape[axis] != 1]
+    longest = max(order, key=shape.__getitem__, default=0)
+    if order and shape[order[-1]] < SHORT and shape[longest] >= 2 * SHORT:
+        order.append(order.pop(order.index(longest)))
+    return order
 
 
-class _Lowering:
-    def __init__(self, shapes: list[Shape], lanes: int) -> None:
-        self.shapes, self.lanes = shapes, lanes
-        self.values: dict[int, Any] = {}  # a view, a matrix, or the two factors of its gradient
+class Lowering:
+    """The statements of one program. A subclass says what its scans and large products become."""
+
+    place: Place  # of what it computes
+
+    def __init__(self, program: Program, vector_bytes: int) -> None:
+        self.program, self.vector_bytes = program, vector_bytes
+        self.values: dict[int, View] = {}
         self.statements: list[Statement] = []
+        self.movable: set[Buffer] = set()
+
+    def scan(self, instruction: Instruction) -> list[View]:
+        raise NotImplementedError
+
+    def table(self, values: Any) -> View:
+        """A literal whose elements differ."""
+        raise NotImplementedError
+
+    def on_the_kernel(self, instruction: Instruction, a: View, b: View) -> View | None:
+        """a @ b, for stacks of one shape, if the product kernel is the way to compute it."""
+        raise NotImplementedError
+
+    def operand(self, slot: int) -> View:
+        """A value, as element-wise work should read it."""
+        return self.values[slot]
 
     def instruction(self, instruction: Instruction) -> None:
-        op, settings = instruction.op, dict(instruction.settings)
-        operands = [self.values[slot] for slot in instruction.inputs]
-        shape = self.shapes[instruction.outputs[0]]
-        if op in VIEWS:
-            results = self.view(op, operands[0], settings)
+        specs = self.program.specs_of(instruction.outputs)
+        if instruction.get("scan"):
+            results = self.scan(instruction)
+        elif all(0 in spec.shape for spec in specs):
+            results = [View.literal(0, spec.dtype, spec.shape) for spec in specs]
+        elif instruction.op.kind is Kind.VIEW:
+            results = self.views(instruction, self.values[instruction.inputs[0]], specs)
         else:
-            results = [self.compute(op, operands, settings, shape)]
+            results = [self.compute(instruction, specs[0])]
         self.values.update(zip(instruction.outputs, results))
 
-    def view(self, op: Op, x: View | Matrix, settings: dict[str, Any]) -> Sequence[View | Matrix]:
-        if isinstance(x, Matrix):
-            return [x.transposed()]
-        if op is ops.index_op and Ellipsis not in settings["key"]:
-            settings = {"key": (*settings["key"], ...)}  # a lone element stays a view
-        return self.moved(x, lambda array: op.forward(array, **settings))
+    def views(self, instruction: Instruction, x: View, specs: list[Spec]) -> list[View]:
+        op, axis = instruction.op, instruction.get("axis")
+        if op is ops.reshape_op:
+            return [self.reshaped(x, specs[0].shape)]
+        if op is ops.broadcast_op:
+            return [x.broadcast(specs[0].shape)]
+        if op is ops.transpose_op:
+            return [x.axes(instruction.get("axes"))]
+        if op is ops.flip_op:
+            for each in np.atleast_1d(axis).tolist():
+                x = x.part(each, x.shape[each] - 1, x.shape[each], -1)
+            return [x]
+        return self.pieces(x, axis, [spec.shape for spec in specs])
 
-    def compute(self, op: Op, operands: list[Any], settings: dict[str, Any], shape: Shape) -> Any:
-        if op is fill:
-            return View.literal(settings["value"], shape)
-        if op is ops.matmul:
-            a, b = operands
-            return self.product(a, b) if isinstance(b, Matrix) else (a, b)
-        if op is ops.astype_op and settings["dtype"].kind != "b":
-            return operands[0]
+    def pieces(self, x: View, axis: int, shapes: list[Shape]) -> list[View]:
+        """x, cut along an axis into parts of these shapes, which may lack that axis."""
+        parts, start = [], 0
+        others = [each for each in range(len(x.shape)) if each != axis]
+        for shape in shapes:
+            kept = len(shape) == len(x.shape)
+            part = x.part(axis, start, shape[axis] if kept else 1)
+            parts.append(part if kept else part.axes(others))
+            start += part.shape[axis]
+        return parts
+
+    def compute(self, instruction: Instruction, spec: Spec) -> View:
+        op, (shape, dtype) = instruction.op, spec
+        if op is literal_op:
+            values = np.frombuffer(instruction.get("data"), dtype)
+            uniform = is_uniform(instruction)
+            return (
+                View.literal(values[0], dtype, shape)
+                if uniform
+                else self.table(values.reshape(shape))
+            )
+        if op.kind is Kind.CONTRACTION:
+            a, b, stacked = self.factors(instruction)
+            result = self.on_the_kernel(instruction, a, b) if a.size and b.size else None
+            if result is None:
+                self.multiply_add(result := self.fresh(stacked, dtype), a, b)
+            return self.reshaped(result, shape)
+        if op is ops.index_op:
+            picked, offsets = self.picked(self.values[instruction.inputs[0]], instruction, shape)
+            if offsets is None:
+                return picked
+            self.assign(result := self.fresh(shape, dtype), [picked, offsets], indexed=True)
+            return result
+
+        operands = [*map(self.operand, instruction.inputs)]
         if op in FOLDS:
-            return self.fold(FOLDS[op], operands[0], settings["axis"], shape)
-
-        result = _fresh(shape)
-        if op in (ops.concat_op, ops.stack_op):
-            self.join(result, operands, settings["axis"], op is ops.stack_op)
+            return self.fold(FOLDS[op], operands[0], instruction.get("axis"), shape)
+        result = self.fresh(shape, dtype)
+        if op.kind is Kind.JOIN:
+            parts = self.pieces(result, instruction.get("axis"), [x.shape for x in operands])
+            for part, x in zip(parts, operands):
+                self.store(part, x)
         elif op is ops.scatter_op:
-            self.assign(result, [View.literal(0, shape)])
-            (part,) = self.view(ops.index_op, result, {"key": settings["key"]})
-            assert isinstance(part, View)
-            self.assign(part, operands)
+            self.fill(result, 0)
+            self.scatter(result, instruction)
         elif op is ops.cumsum_op:
-            self.accumulate(result, operands[0], settings["axis"])
+            self.accumulate(result, operands[0], instruction.get("axis"))
         else:
-            self.assign(result, operands, op, settings)
+            settings = instruction.settings if op is ops.fixed_power else ()
+            self.assign(result, operands, op=None if op is ops.astype_op else op, settings=settings)
         return result
 
-    def product(self, x: View, matrix: Matrix) -> View:
-        rows, width = x.shape[0], matrix.shape[1]
-        stride = round_up(width, self.lanes)  # the kernel writes whole vectors
-        result = View(Buffer(Place.STEP, rows * stride), 0, (rows, width), (stride, 1))
-        self.statements.append(Product(result, [self.in_workspace(x)], matrix))
-        return result
+    def factors(self, product: Instruction) -> tuple[View, View, Shape]:
+        """Those of a product as stacks of matrices, with the same stack axes; and its shape so."""
+        a, b = map(self.values.__getitem__, product.inputs)
+        a = a if len(a.shape) > 1 else a.indexed([None, (None,)])
+        b = b if len(b.shape) > 1 else b.indexed([(None,), None])
+        stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        a, b = a.broadcast(stack + a.shape[-2:]), b.broadcast(stack + b.shape[-2:])
+        return a, b, (*stack, a.shape[-2], b.shape[-1])
 
-    def total(self, matrix: Matrix, gradient: Any) -> None:
-        if isinstance(gradient, View):  # a plain sum over rows is a product with a row of ones
-            gradient = View.literal(1, (1, 1)), *self.moved(gradient, lambda g: g.reshape(1, -1))
-        turned, g = gradient
-        x = turned._replace(shape=turned.shape[::-1], strides=turned.strides[::-1])
-        if not (g.buffer.in_workspace and g.contiguous):
-            g = self.copied(g)
-        x = x if x.buffer.place is Place.LITERAL else self.in_workspace(x)
-        self.statements.append(Outer([x, g], matrix))
+    def multiply_add(self, target: View, a: View, b: View, adds_on: bool = False) -> None:
+        """target = a @ b, as element-wise work."""
+        whole = [(None,)] * (len(a.shape) - 1)
+        target, a = target.indexed([*whole, None, (None,)]), a.indexed([*whole, (None,), None])
+        b = b.indexed([*whole[1:], None, (None,), (None,)])
+        fold = ops.add if adds_on or a.shape[-2] != 1 else None
+        self.assign(target, [a, b], op=ops.multiply, fold=fold, adds_on=adds_on)
 
     def fold(self, op: Op, x: View, axes: Shape, shape: Shape) -> View:
         kept = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
         if kept == x.shape:
-            return self.moved(x, lambda array: array.reshape(shape))[0]
-        result = _fresh(shape)
-        statement = _assignment(result.buffer.view(kept), [x], fold=op)
-        if 0 in statement.target.strides[:-1]:  # it is folded in memory, not in a register
-            self.assign(result, [View.literal(NEUTRAL[op.name], shape)])
-        self.statements.append(statement)
-        return result
-
-    def join(self, result: View, parts: list[View], axis: int, stacked: bool) -> None:
-        start = 0
-        for part in parts:
-            strides = result.strides[:axis] + result.strides[axis + stacked :]
-            self.store(View(result.buffer, start * result.strides[axis], part.shape, strides), part)
-            start += 1 if stacked else part.shape[axis]
+            return self.reshaped(x, shape)
+        self.assign(result := self.fresh(kept, x.dtype), [x], fold=op)
+        return self.reshaped(result, shape)
 
     def accumulate(self, result: View, x: View, axis: int) -> None:
-        self.assign(result, [x])
-        if x.shape[axis] > 1:
-            before = (slice(None),) * axis
-            early, late = self.moved(result, lambda a: (a[*before, :-1], a[*before, 1:]))
-            self.assign(late, [early, late], ops.add, serial=True)
+        rest = x.shape[axis] - 1
+        self.assign(result.part(axis, 0, 1), [x.part(axis, 0, 1)])
+        sources = [result.part(axis, 0, rest), x.part(axis, 1, rest)]
+        self.assign(result.part(axis, 1, rest), sources, op=ops.add, serial=axis)
+
+    def picked(self, x: View, instruction: Instruction, shape: Shape) -> tuple[View, View | None]:
+        """x[key], of that shape: a view, and the offsets that the index arrays add to it."""
+        picks = Picks.of(instruction.get("key"), len(x.shape))
+        x, indices = x.indexed(picks.basic), map(self.values.__getitem__, instruction.inputs[1:])
+        rest = x.axes(picks.others())
+        counts = [0] * (len(shape) - len(rest.shape))
+        after, offsets = (1,) * (len(rest.shape) - picks.at), None
+        for axis, item in picks.picked.items():
+            if item is not ops.ARRAY:
+                counts[-1 - item.trailing] += x.strides[axis] * (item.size > 1)
+                continue
+            index = next(indices)
+            index = index._replace(shape=index.shape + after, strides=index.strides + after)
+            numbers = (View.literal(n, np.int64) for n in (x.shape[axis], x.strides[axis]))
+            sources = [index, *numbers, offsets or View.literal(0, np.int64)]
+            offsets = self.fresh(np.broadcast_shapes(index.shape, sources[-1].shape), np.int64)
+            self.assign(offsets, sources, op=offset_op)
+        strides = (*rest.strides[: picks.at], *counts, *rest.strides[picks.at :])
+        return View(x.buffer, x.offset, shape, strides), offsets
+
+    def scatter(self, total: View, instruction: Instruction) -> None:
+        """Add the instruction's values into the total."""
+        values = self.values[instruction.inputs[0]]
+        target, offsets = self.picked(total, instruction, values.shape)
+        sources = [values] if offsets is None else [values, offsets]
+        self.assign(target, sources, fold=ops.add, adds_on=True, indexed=offsets is not None)
+
+    def assign(self, target: View, sources: Sequence[View], **how: Any) -> None:
+        """Add a statement, whose loops follow the memory of its target, or of what it folds."""
+        shapes = {target.shape, *(view.shape for view in sources)}
+        shape = np.broadcast_shapes(*shapes) if len(shapes) > 1 else target.shape
+        views = [view.broadcast(shape) for view in (target, *sources)]
+        leader = min(views, key=lambda view: view.strides.count(0)) if how.get("fold") else views[0]
+        strides = [abs(stride) for stride in leader.strides]
+        order = (
+            sorted(range(len(shape)), key=lambda a: -strides[a])
+            if _is_full(leader)
+            else range(len(shape))
+        )
+        order = _longest_last(order, shape)
+        if how.get("serial") is not None:
+            how["serial"] = (
+                order.index(how["serial"]) - len(order) if how["serial"] in order else None
+            )
+        views = [view.axes(order) if order else view.axes(()).broadcast((1,)) for view in views]
+        if (
+            how.get("fold")
+            and not how.get("adds_on")
+            and (0 in shape or 0 in views[0].strides[:-1])
+        ):
+            self.fill(target, neutral(how["fold"], target.dtype))  # it folds in memory
+            how["adds_on"] = True
+        if 0 not in shape:
+            self.statements.append(Assign(views[:1], views[1:], **how))
+
+    def fill(self, target: View, value: Any) -> None:
+        self.assign(target, [View.literal(value, target.dtype)])
 
     def store(self, target: View, x: View) -> None:
-        buffer = x.buffer
-        whole = x.contiguous and math.prod(x.shape) == buffer.size
-        if buffer.movable and whole and target.buffer.in_workspace and target.contiguous:
-            buffer.inside, buffer.movable = target, False
+        """Copy x, or better, have it computed in the target."""
+        buffer, place = x.buffer, target.buffer.home.place
+        whole = buffer in self.movable and x.size == buffer.size and x.contiguous and not x.offset
+        if whole and target.contiguous and place in (self.place, Place.ARGUMENT):
+            buffer.inside = target
+            self.movable.remove(buffer)
         else:
             self.assign(target, [x])
 
-    def assign(self, target: View, sources: Sequence[View], *how: Any, **flags: Any) -> None:
-        self.statements.append(_assignment(target, sources, *how, **flags))
+    def fresh(self, shape: Shape, dtype: Any, dense: bool = False) -> View:
+        buffer = Buffer(self.place, np.dtype(dtype), math.prod(shape))
+        self.movable.add(buffer)
+        if dense:
+            return buffer.view(shape)
+        order = _longest_last(range(len(shape)), shape)
+        strides = dict(zip(order, dense_strides(tuple(shape[axis] for axis in order))))
+        return View(buffer, 0, shape, tuple(strides.get(axis, 0) for axis in range(len(shape))))
+
+    def padded(self, shape: Shape, dtype: Any) -> View:
+        """A fresh value whose rows are whole vectors apart."""
+        width = round_up(shape[-1], self.vector_bytes // dtype.itemsize)
+        return self.fresh((*shape[:-1], width), dtype, dense=True)._replace(shape=shape)
 
     def copied(self, x: View) -> View:
-        result = _fresh(x.shape)
-        self.assign(result, [x])
+        self.assign(result := self.fresh(x.shape, x.dtype, dense=True), [x])
         return result
 
-    def in_workspace(self, x: View) -> View:
-        """Products need their rows evenly spaced, which the caller's arrays do not promise."""
-        return x if x.buffer.in_workspace else self.copied(x)
-
-    def moved(self, x: View, move: Callable[[Array], Any]) -> list[View]:
-        views = x.through(move) or self.copied(x).through(move)
-        assert views is not None
-        return views
+    def reshaped(self, x: View, shape: Shape) -> View:
+        return x.reshaped(shape) or self.copied(x).buffer.view(shape)
 
 
-def _fresh(shape: Shape) -> View:
-    return Buffer(Place.STEP, math.prod(shape), movable=True).view(shape)
+def _is_full(view: View) -> bool:
+    return all(stride or size == 1 for size, stride in zip(view.shape, view.strides))
+
+
+def fits_the_kernel(a: View, b: View) -> bool:
+    """Whether a product has enough of each axis for its tiles, and a dtype that it has."""
+    (rows, depth), width = a.shape[-2:], b.shape[-1]
+    return a.dtype.kind == "f" and rows > 1 and depth > 1 and width > 3

@@ -5,7 +5,7 @@
     with code.loop(0, code["count"]) as i:
         (numbers + i).store((numbers + i).load() * 2)
 
-Every function returns nothing and takes 64-bit integers, of which some are addresses.
+Every function takes 64-bit integers, of which some are addresses.
 """
 
 from __future__ import annotations
@@ -19,16 +19,27 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 if TYPE_CHECKING:
-    from minigrad.compiler.native.target import Target
+    from minigrad.compiler.llvm.target import Target
 
 Operand: TypeAlias = "Val | float"
-BITS = {"float": 32, "double": 64, "i1": 1, "i8": 8, "i32": 32, "i64": 64}
+BITS = {"half": 16, "float": 32, "double": 64, "i1": 1}
+BITS |= {f"{sign}{bits}": bits for sign in "iu" for bits in (8, 16, 32, 64)}
+_FLOATS = {2: "half", 4: "float", 8: "double"}
 
 
-def _arithmetic(floats: str, integers: str, swap: bool = False) -> Callable[[Val, Operand], Val]:
+def kind_of(dtype: np.dtype[Any]) -> str:
+    """LLVM's name for a dtype, but with a "u" if it is unsigned."""
+    if dtype.kind == "f":
+        return _FLOATS[dtype.itemsize]
+    return "i1" if dtype.kind == "b" else f"{dtype.kind}{8 * dtype.itemsize}"
+
+
+def _arithmetic(
+    floats: str, signed: str, unsigned: str = "", swap: bool = False
+) -> Callable[[Val, Operand], Val]:
     def method(self: Val, other: Operand) -> Val:
         a, b = (self.like(other), self) if swap else (self, self.like(other))
-        name = floats if self.is_float else integers
+        name = floats if self.is_float else signed if self.is_signed else unsigned or signed
         kind = "i1" if "cmp" in name else self.kind
         return self.code.emit(kind, self.lanes, f"{name} {a}, {b.name}")
 
@@ -41,7 +52,8 @@ class Val:
     def __init__(self, code: Function, kind: str, lanes: int, name: str) -> None:
         self.code, self.kind, self.lanes, self.name = code, kind, lanes, name
         self.type = type_name(kind, lanes)
-        self.is_float = kind in ("float", "double")
+        self.is_float = kind in _FLOATS.values()
+        self.is_signed = kind[0] == "i" and kind != "i1"
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
@@ -50,15 +62,17 @@ class Val:
     __mul__ = __rmul__ = _arithmetic("fmul", "mul")
     __sub__, __rsub__ = _arithmetic("fsub", "sub"), _arithmetic("fsub", "sub", swap=True)
     __truediv__, __rtruediv__ = _arithmetic("fdiv", ""), _arithmetic("fdiv", "", swap=True)
-    __floordiv__, __mod__ = _arithmetic("", "udiv"), _arithmetic("", "urem")
+    __floordiv__, __mod__ = _arithmetic("", "sdiv", "udiv"), _arithmetic("frem", "srem", "urem")
     __and__, __or__, __xor__ = _arithmetic("", "and"), _arithmetic("", "or"), _arithmetic("", "xor")
-    __lshift__, __rshift__ = _arithmetic("", "shl"), _arithmetic("", "ashr")
-    __lt__, __le__ = _arithmetic("fcmp olt", "icmp slt"), _arithmetic("fcmp ole", "icmp sle")
-    __gt__, __ge__ = _arithmetic("fcmp ogt", "icmp sgt"), _arithmetic("fcmp oge", "icmp sge")
+    __lshift__, __rshift__ = _arithmetic("", "shl"), _arithmetic("", "ashr", "lshr")
+    __lt__ = _arithmetic("fcmp olt", "icmp slt", "icmp ult")
+    __le__ = _arithmetic("fcmp ole", "icmp sle", "icmp ule")
+    __gt__ = _arithmetic("fcmp ogt", "icmp sgt", "icmp ugt")
+    __ge__ = _arithmetic("fcmp oge", "icmp sge", "icmp uge")
     equals, differs = _arithmetic("fcmp oeq", "icmp eq"), _arithmetic("fcmp une", "icmp ne")
 
     def __neg__(self) -> Val:
-        return self.code.emit(self.kind, self.lanes, f"fneg {self}")
+        return self.code.emit(self.kind, self.lanes, f"fneg {self}") if self.is_float else 0 - self
 
     def like(self, x: Operand) -> Val:
         """x with this value's type."""
@@ -87,7 +101,44 @@ class Val:
 
     def convert(self, how: str, kind: str) -> Val:
         text = f"{how} {self} to {type_name(kind, self.lanes)}"
-        return self if kind == self.kind else self.code.emit(kind, self.lanes, text)
+        if type_name(kind, self.lanes) == self.type:
+            return Val(self.code, kind, self.lanes, self.name)
+        return self.code.emit(kind, self.lanes, text)
+
+    def cast(self, kind: str) -> Val:
+        """As NumPy's astype."""
+        if kind == self.kind:
+            return self
+        if kind == "i1":
+            return self.differs(0)
+        if "half" in (kind, self.kind) and "float" not in (kind, self.kind):
+            return self.cast("float").cast(kind)  # processors convert it from and to that alone
+        wider, to_float = BITS[kind] > BITS[self.kind], kind in _FLOATS.values()
+        if self.is_float and to_float:
+            return self.convert("fpext" if wider else "fptrunc", kind)
+        if self.is_float:  # out of range, LLVM's result is not even some number until it is frozen
+            how, wide = "fptoui" if kind == "u64" else "fptosi", "i32" if kind == "i32" else "i64"
+            return self.code.emit(wide, self.lanes, f"freeze {self.convert(how, wide)}").cast(kind)
+        if to_float:
+            return self.convert("sitofp" if self.is_signed else "uitofp", kind)
+        return self.convert(("sext" if self.is_signed else "zext") if wider else "trunc", kind)
+
+    def any(self) -> Val:
+        """Whether any of these booleans is true."""
+        if self.lanes == 1:
+            return self
+        return self.code.external(f"llvm.vector.reduce.or.v{self.lanes}i1", "i1", 1, self)
+
+    def lane(self, number: int) -> Val:
+        return self.shuffle(self, [number]) if self.lanes > 1 else self
+
+    @staticmethod
+    def joined(numbers: Sequence[Val]) -> Val:
+        vector = numbers[0].splat(len(numbers))
+        for lane, number in enumerate(numbers[1:], 1):
+            text = f"insertelement {vector}, {number}, i32 {lane}"
+            vector = vector.code.emit(vector.kind, vector.lanes, text)
+        return vector
 
     def splat(self, lanes: int) -> Val:
         if lanes == self.lanes:
@@ -111,13 +162,19 @@ class Pointer:
     """The address of an `item`. Adding n moves it n items on."""
 
     def __init__(self, value: Val, item: str) -> None:
+        self.is_bool = item == "i1"  # which takes a byte in memory
+        item = "u8" if self.is_bool else item
         self.value, self.item, self.code = value, item, value.code
         self.aligned = f"align {BITS[item] // 8}"
 
     def __add__(self, count: Operand) -> Pointer:
         count = self.code.integer(count)
-        text = f"getelementptr {self.item}, {self.value}, {count}"
-        return Pointer(self.code.emit("ptr", count.lanes, text), self.item)
+        text = f"getelementptr {type_name(self.item, 1)}, {self.value}, {count}"
+        moved = self.value if count.name == "0" else self.code.emit("ptr", 1, text)
+        return Pointer(moved, "i1" if self.is_bool else self.item)
+
+    def to(self, item: str) -> Pointer:
+        return Pointer(self.value, item)
 
     def __getitem__(self, index: Operand) -> Val:
         return (self + index).load()
@@ -132,27 +189,27 @@ class Pointer:
     def address(self) -> Val:
         return self.value.convert("ptrtoint", "i64")
 
-    def load(self, lanes: int = 1, stride: int = 1) -> Val:
+    def load(self, lanes: int = 1, stride: Operand = 1) -> Val:
         if lanes == 1 or stride == 1:
             text = f"load {type_name(self.item, lanes)}, {self.value}, {self.aligned}"
-            return self.code.emit(self.item, lanes, text)
-        vector = self.load().splat(lanes)
-        for lane in range(1, lanes if stride else 0):
-            text = f"insertelement {vector}, {self[lane * stride]}, i32 {lane}"
-            vector = self.code.emit(self.item, lanes, text)
-        return vector
+            x = self.code.emit(self.item, lanes, text)
+            return x.differs(0) if self.is_bool else x
+        if stride == 0:
+            return self.load().splat(lanes)
+        return Val.joined([self[stride * lane] for lane in range(lanes)])
 
     def prefetch(self, to_write: bool) -> None:
         """Start bringing this address into the cache. It need not be a valid one."""
         flags = (self.code.constant(n, "i32") for n in (to_write, 3, 1))
         self.code.external("llvm.prefetch.p0", "void", 1, self.value, *flags)
 
-    def store(self, x: Val, stride: int = 1) -> None:
+    def store(self, x: Val, stride: Operand = 1) -> None:
         if x.lanes == 1 or stride == 1:
+            x = x.cast("u8") if self.is_bool else x
             self.code.lines.append(f"store {x}, {self.value}, {self.aligned}")
         else:
             for lane in range(x.lanes):
-                (self + lane * stride).store(x.shuffle(x, [lane]))
+                (self + stride * lane).store(x.lane(lane))
 
 
 class Variable:
@@ -172,8 +229,9 @@ class Variable:
 class Function:
     def __init__(self, module: Module, name: str, parameters: Sequence[str]) -> None:
         self.module, self.name, self.parameters = module, name, parameters
-        self.allocations: list[str] = []
+        self.entry: list[str] = []
         self.lines: list[str] = []
+        self.result: Val | None = None
         self._numbers = itertools.count()
 
     def __getitem__(self, parameter: str) -> Val:
@@ -181,8 +239,9 @@ class Function:
 
     def __str__(self) -> str:
         parameters = ", ".join(str(self[name]) for name in self.parameters)
-        head = f"define void @{self.name}({parameters}) nounwind {{"
-        return "\n".join([head, *self.allocations, *self.lines, "ret void", "}"])
+        kind = self.result.type if self.result else "void"
+        head = f"define {kind} @{self.name}({parameters}) nounwind {{"
+        return "\n".join([head, *self.entry, *self.lines, f"ret {self.result or kind}", "}"])
 
     def emit(self, kind: str, lanes: int, text: str) -> Val:
         result = Val(self, kind, lanes, f"%v{next(self._numbers)}")
@@ -190,13 +249,16 @@ class Function:
         return result
 
     def constant(self, x: float, kind: str = "i64", lanes: int = 1) -> Val:
-        if kind.startswith("i"):
-            text = str(int(x))
+        if kind not in _FLOATS.values():
+            half = 1 << BITS[kind] - 1
+            text = str((int(x) + half) % (2 * half) - half)
         else:  # LLVM wants the bits of a double, even for a float
             with np.errstate(over="ignore"):
-                exact = float(np.float32(x)) if kind == "float" else x
+                exact = float(np.array(x, f"f{BITS[kind] // 8}"))
             text = "0x" + struct.pack(">d", exact).hex()
-        return Val(self, kind, lanes, text if lanes == 1 else f"splat ({kind} {text})")
+        return Val(
+            self, kind, lanes, text if lanes == 1 else f"splat ({type_name(kind, 1)} {text})"
+        )
 
     def vector(self, numbers: Sequence[int], kind: str) -> Val:
         return Val(self, kind, len(numbers), f"<{', '.join(f'{kind} {n}' for n in numbers)}>")
@@ -206,10 +268,20 @@ class Function:
             return x.address()
         return x if isinstance(x, Val) else self.constant(x)
 
+    @contextmanager
+    def at_entry(self) -> Iterator[None]:
+        """What is written meanwhile runs first, so all the function can use its values."""
+        lines, self.lines = self.lines, self.entry
+        yield
+        self.lines = lines
+
     def allocate(self, kind: str, lanes: int = 1, count: int = 1) -> Pointer:
-        name = f"%v{next(self._numbers)}"
-        self.allocations.append(f"{name} = alloca {type_name(kind, lanes)}, i32 {count}")
-        return Pointer(Val(self, "ptr", 1, name), kind)
+        item = type_name("u8" if kind == "i1" else kind, lanes)
+        with self.at_entry():
+            return Pointer(self.emit("ptr", 1, f"alloca {item}, i32 {count}"), kind)
+
+    def allocate_now(self, count: Val) -> Pointer:
+        return Pointer(self.emit("ptr", 1, f"alloca i64, {count}"), "i64")
 
     def record(self, fields: Sequence[Operand | Pointer]) -> Pointer:
         """The fields in a row on the stack, to be passed as one argument."""
@@ -281,13 +353,10 @@ class Module:
         self.functions.append(Function(self, name, parameters))
         return self.functions[-1]
 
-    def table(self, name: str, numbers: Sequence[int]) -> None:
-        listed = ", ".join(f"i64 {n}" for n in numbers)
-        self.declarations.add(f"@{name} = private constant [{len(numbers)} x i64] [{listed}]")
-
     def __str__(self) -> str:
         return "\n".join([*sorted(self.declarations), *map(str, self.functions)])
 
 
 def type_name(kind: str, lanes: int) -> str:
+    kind = f"i{kind[1:]}" if kind[0] == "u" else kind
     return kind if lanes == 1 else f"<{lanes} x {kind}>"

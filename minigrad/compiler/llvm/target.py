@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import importlib.util
+import os
+import sys
+import threading
 import weakref
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from minigrad.compiler.native.ir import Module
+from minigrad.compiler.llvm.ir import Module
 
 
 @dataclass(frozen=True)
@@ -25,14 +29,16 @@ class Target:
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
-    @functools.cached_property
+    @property
     def vector_bytes(self) -> int:
-        features = self.features.split(",")
-        return 64 if "+avx512f" in features else 32 if "+avx2" in features else 16
+        return 64 if "+avx512f" in self.features else 32 if "+avx2" in self.features else 16
 
     @property
     def registers(self) -> int:
         return 16 if self.is_x86 and self.vector_bytes < 64 else 32
+
+    def module(self, purpose: str) -> Module:
+        return Module(f"minigrad_{purpose}_{hash(self) % 2**32:x}", self)
 
 
 @dataclass(frozen=True)
@@ -51,11 +57,6 @@ class Vectors:
         return self.target.vector_bytes // self.dtype.itemsize
 
     @property
-    def line(self) -> int:
-        """Elements in a cache line."""
-        return 64 // self.dtype.itemsize
-
-    @property
     def panel(self) -> int:
         """The width of a product's tile. Six rows of it fill three quarters of the registers."""
         return self.lanes * self.target.registers // 8
@@ -65,12 +66,37 @@ class Vectors:
         return (width - 1) % self.panel // self.lanes + 1
 
     def module(self, purpose: str) -> Module:
-        return Module(f"minigrad_{purpose}_{self.kind}_{hash(self.target) % 2**32:x}", self.target)
+        return self.target.module(f"{purpose}_{self.kind}")
+
+
+# Held while LLVM is in use, and across a fork, whose child would inherit LLVM's own lock for ever.
+lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+    )
+
+# The functions of Python's that native code calls, to let other threads run and to notice Ctrl-C.
+_FROM_PYTHON = """
+    PyEval_SaveThread PyEval_RestoreThread PyGILState_Ensure PyGILState_Release PyErr_CheckSignals
+"""
 
 
 @functools.cache
-def available() -> bool:
-    return importlib.util.find_spec("llvmlite") is not None
+def obstacle() -> str | None:
+    """Why no code can be compiled here, if that is so."""
+    if importlib.util.find_spec("llvmlite") is None:
+        return "llvmlite is not installed"
+    try:
+        with lock:
+            import llvmlite
+
+            if tuple(map(int, llvmlite.__version__.split(".")[:2])) < (0, 45):
+                return f"llvmlite is {llvmlite.__version__}, and 0.45 or later is needed"
+            llvm().check_jit_execution()
+    except (OSError, ImportError) as error:
+        return f"this system does not let llvmlite run code ({error})"
+    return None
 
 
 @functools.cache
@@ -80,40 +106,53 @@ def llvm() -> Any:
 
     llvmlite.binding.initialize_all_targets()
     llvmlite.binding.initialize_all_asmprinters()
+    functions = {name: getattr(ctypes.pythonapi, name) for name in _FROM_PYTHON.split()}
+    if sys.platform == "win32":
+        functions["minigrad_yield"] = ctypes.windll.kernel32.SwitchToThread
+    else:
+        functions["minigrad_yield"] = ctypes.CDLL(None).sched_yield
+    for name, function in functions.items():
+        llvmlite.binding.add_symbol(name, ctypes.cast(function, ctypes.c_void_p).value)
     return llvmlite.binding
 
 
 @functools.cache
 def host() -> Target:
-    features = llvm().get_host_cpu_features().flatten()
-    return Target(llvm().get_process_triple(), llvm().get_host_cpu_name(), features)
+    with lock:
+        features = llvm().get_host_cpu_features().flatten()
+        return Target(llvm().get_process_triple(), llvm().get_host_cpu_name(), features)
 
 
-def load(module: Module, name: str, signature: Any) -> Any:
-    """One of the module's functions, with a ctypes `signature`. Its code is freed along with it."""
-    context = llvm().create_context()
-    engine = _compiled(module, context)
-    function = signature(engine.get_function_address(name))
+class Loaded(dict[str, int]):
+    """The addresses of a module's functions. Its code is freed along with this object."""
 
-    def free() -> None:  # left to itself, Python frees the context first, and LLVM crashes
+    def __init__(self, module: Module) -> None:
+        with lock:
+            context = llvm().create_context()
+            engine = _compiled(module, context)
+            self.update({f.name: engine.get_function_address(f.name) for f in module.functions})
+        weakref.finalize(self, _free, engine, context).atexit = False  # a thread may still be in it
+
+
+def _free(engine: Any, context: Any) -> None:
+    with lock:  # left to itself, Python frees the context first, and LLVM crashes
         engine.close()
         context.close()
 
-    weakref.finalize(function, free).atexit = False  # at exit, a thread may still be running it
-    return function
+
+def load_for_good(module: Module) -> dict[str, int]:
+    """Load a module that others call, and return the addresses of its functions."""
+    with lock:
+        return _load_for_good(module)
 
 
 @functools.cache
-def load_for_good(module: Module) -> dict[str, int]:
-    """Load a module that others call, and return the addresses of its functions.
-
-    It is never freed, since a thread may still be in it when Python exits.
-    """
+def _load_for_good(module: Module) -> dict[str, int]:
     context = llvm().create_context()
     engine = _compiled(module, context)
     addresses = {f.name: engine.get_function_address(f.name) for f in module.functions}
     llvm().add_symbol(module.name, addresses[module.name])
-    engine.detach()
+    engine.detach()  # it is never freed, since a thread may still be in it when Python exits
     context.detach()
     return addresses
 

@@ -7,8 +7,9 @@ of the panel, and multiplies it by one broadcast element of A for each of the ti
 import functools
 from typing import NamedTuple
 
-from minigrad.compiler.native.ir import Function, Module, Operand, Pointer, Val, Variable
-from minigrad.compiler.native.target import Vectors
+from minigrad.compiler.llvm import thread_pool
+from minigrad.compiler.llvm.ir import Function, Module, Operand, Pointer, Val, Variable
+from minigrad.compiler.llvm.target import Vectors
 
 HEIGHT = 6
 BUSY = 8  # sums in flight that keep two multiply-add units of latency 4 busy
@@ -16,8 +17,8 @@ ROW_BLOCK, DEPTH_BLOCK = 192, 512  # this much of A stays in the second-level ca
 
 
 class Operands(NamedTuple):
-    """Steps are in elements. For B and C a step is the distance between rows, or 0 for packed
-    panels, and they are read and written in whole vectors."""
+    """Steps are in elements. For B and C a step is the distance between rows, and they are read
+    and written in whole vectors. B may be `packed` in panels instead."""
 
     a: Pointer
     a_row_step: Operand
@@ -29,8 +30,17 @@ class Operands(NamedTuple):
     rows: Operand
     depth: Operand
     vectors: Operand  # across B and C
+    packed: Operand = 0
     add: Operand = 0
     backwards: Operand = 0  # take the panels last to first, while the last ones are still in cache
+
+
+def emit_product(
+    code: Function, vectors: Vectors, operands: Operands, last: Pointer, team: Operand
+) -> None:
+    """`last` is the last panel's `panel_code`. A `team` of threads shares out the panels."""
+    record = code.record([*operands, last])
+    thread_pool.share(code, code.library(product_job(vectors)), record, team)
 
 
 @functools.cache
@@ -42,7 +52,7 @@ def product_job(vectors: Vectors) -> Module:
     module = vectors.module("product")
     code = module.function(module.name, "record", "part", "parts")
     *fields, last = (code["record"].pointer("i64")[i] for i in range(len(Operands._fields) + 1))
-    a, a_row, a_depth, b, b_step, c, c_step, rows, depth, across, add, backwards = fields
+    a, a_row, a_depth, b, b_step, c, c_step, rows, depth, across, packed, add, backwards = fields
     width = across * vectors.lanes
     panels = (width + (vectors.panel - 1)) // vectors.panel
     first = panels * code["part"] // code["parts"]
@@ -57,17 +67,14 @@ def product_job(vectors: Vectors) -> Module:
         left = backwards.differs(0).choose(first + stop - 1 - turn, turn) * vectors.panel
         own = (width - left).at_most(vectors.panel)
 
-        def block(start: Val, step: Val, height: Val, top: Val) -> tuple[Pointer, Val]:
-            packed = step.equals(0)
-            step = packed.choose(own, step)
-            offset = packed.choose(left * height, left) + top * step
-            return start.pointer(vectors.kind) + offset, step
-
+        in_panels = packed.differs(0)
+        step = in_panels.choose(own, b_step)
+        offset = in_panels.choose(left * depth, left) + k * step
         code.call(
             own.equals(vectors.panel).choose(full, last).pointer("i64"),
             *(a.pointer(vectors.kind) + (row * a_row + k * a_depth), a_row, a_depth),
-            *block(b, b_step, depth, k),
-            *block(c, c_step, rows, row),
+            *(b.pointer(vectors.kind) + offset, step),
+            *(c.pointer(vectors.kind) + (row * c_step + left), c_step),
             (rows - row).at_most(ROW_BLOCK),
             (depth - k).at_most(DEPTH_BLOCK),
             add | k,

@@ -16,8 +16,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from minigrad.compiler.native.ir import Function, Module, Operand, Pointer, Val, Variable
-from minigrad.compiler.native.target import Target, load_for_good
+from minigrad.compiler.llvm.ir import Function, Module, Operand, Pointer, Val, Variable
+from minigrad.compiler.llvm.target import Target, load_for_good
 
 MOST_THREADS = 64
 PATIENCE = 40_000  # looks at an empty mailbox
@@ -76,7 +76,7 @@ def _mailboxes(target: Target) -> ctypes.Array[ctypes.c_int64]:
 
 @functools.cache
 def _module(target: Target) -> Module:
-    module = Module(f"minigrad_share_{hash(target) % 2**32:x}", target)
+    module = target.module("share")
     size = MOST_THREADS * _MAILBOX
     module.declarations.add(f"@mail = private global [{size} x i64] zeroinitializer, align 128")
     _emit_share(module.function(module.name, "job", "record", "parts"))
@@ -133,9 +133,10 @@ def _pause(code: Function, looks: Variable) -> None:
     looks.set(looks.get() + 1)
     if code.module.target.is_x86:
         code.external("llvm.x86.sse2.pause", "void", 1)
-    if hasattr(os, "sched_yield"):
-        with code.when((looks.get() & 511).equals(0)):
-            code.external("sched_yield", "i32", 1)
+    else:
+        code.external("llvm.aarch64.isb", "void", 1, code.constant(15, "i32"))
+    with code.when((looks.get() & 127).equals(0)):
+        code.external("minigrad_yield", "i32", 1)
 
 
 def _peek(place: Pointer) -> Val:
@@ -162,8 +163,8 @@ def _float_mode(code: Function) -> Val:
 
 
 @contextmanager
-def float_mode(code: Function, mode: Val | None = None) -> Iterator[None]:
-    """Compute in the given x86 mode; by default, in one that rounds subnormal results to 0.
+def float_mode(code: Function, mode: Val | None = None, flush: Val | None = None) -> Iterator[None]:
+    """Compute in the given x86 mode, or else in one that rounds subnormal results to 0 if `flush`.
 
     Vanishing gradients get that small, and many x86 processors are then a hundred times slower.
     """
@@ -175,6 +176,6 @@ def float_mode(code: Function, mode: Val | None = None) -> Iterator[None]:
             code.external("llvm.x86.sse.ldmxcsr", "void", 1, register.value)
 
     before = _float_mode(code)
-    switch(before | _FLUSH_TO_ZERO if mode is None else mode)
+    switch(flush.choose(before | _FLUSH_TO_ZERO, before) if flush else mode or before)
     yield
     switch(before)

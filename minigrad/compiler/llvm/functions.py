@@ -8,10 +8,10 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from minigrad import ops
-from minigrad.compiler.native.ir import Val
+from minigrad.compiler.llvm.ir import BITS, Val
 from minigrad.graph import Op
 
 
@@ -114,40 +114,76 @@ def minimum(a: Val, b: Val) -> Val:
     return a.differs(a).choose(a, b.at_most(a))
 
 
-def _number(truth: Val, like: Val) -> Val:
-    """Booleans are the floats 0 and 1."""
-    return truth.choose(like.like(1), 0)
+def expm1(x: Val) -> Val:
+    _, power, p = _reduced(x.at_least(-50).at_most(50))
+    return (x > 50).choose(exp(x), _fma(power, p, power - 1))
 
 
+def _divided(a: Val, b: Val) -> tuple[Val, Val]:
+    """a // b and a % b, as in NumPy: the remainder has b's sign, and an integer // 0 is 0."""
+    if a.is_float:
+        rest = a % b
+        whole = b.equals(0).choose(a / b, ((a - rest) / b).intrinsic("roundeven"))
+    else:
+        minus_one = b.equals(-1) if b.is_signed else b.differs(b)  # the processor traps on these
+        safe = (b.equals(0) | minus_one).choose(1, b)
+        whole, rest = b.equals(0).choose(0, minus_one.choose(-a, a // safe)), a % safe
+    crossed = ((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0))
+    return crossed.choose(whole - 1, whole), crossed.choose(rest + b, rest)
+
+
+def right_shift(a: Val, b: Val) -> Val:
+    top = BITS[a.kind] - 1
+    return ((b < 0) | (b > top)).choose((a >> top) >> 1, a >> (b & top))
+
+
+def _on_floats(intrinsic: str) -> Callable[[Val], Val]:
+    return lambda x: x.intrinsic(intrinsic) if x.is_float else x
+
+
+# Each primitive element-wise op. Its operands have one dtype, but for a condition.
 NATIVE: dict[Op, Callable[..., Val]] = {
     ops.add: operator.add,
     ops.subtract: operator.sub,
     ops.multiply: operator.mul,
     ops.divide: operator.truediv,
+    ops.floor_divide: lambda a, b: _divided(a, b)[0],
+    ops.remainder: lambda a, b: _divided(a, b)[1],
     ops.negative: operator.neg,
     ops.exp: exp,
+    ops.expm1: expm1,
     ops.log: log,
     ops.log1p: log1p,
     ops.sigmoid: sigmoid,
     ops.tanh: tanh,
     ops.fixed_power: fixed_power,
     ops.power_op: lambda a, b: a.intrinsic("pow", b),
-    ops.sqrt: lambda x: x.intrinsic("sqrt"),
-    ops.sin: lambda x: x.intrinsic("sin"),
-    ops.cos: lambda x: x.intrinsic("cos"),
-    ops.abs: lambda x: x.intrinsic("fabs"),
+    ops.sqrt: _on_floats("sqrt"),
+    ops.sin: _on_floats("sin"),
+    ops.cos: _on_floats("cos"),
+    ops.floor: _on_floats("floor"),
+    ops.rint: _on_floats("roundeven"),
+    ops.abs: lambda x: x.intrinsic("fabs") if x.is_float else (x < 0).choose(-x, x),
     ops.sign: lambda x: (x > 0).choose(1, (x < 0).choose(-1, x)),
     ops.relu: lambda x: x.at_least(0),
     ops.maximum: maximum,
     ops.minimum: minimum,
     ops.clip_op: lambda x, low, high: minimum(maximum(x, low), high),
-    ops.where: lambda condition, a, b: condition.differs(0).choose(a, b),
-    ops.less: lambda a, b: _number(a < b, a),
-    ops.less_equal: lambda a, b: _number(a <= b, a),
-    ops.equal: lambda a, b: _number(a.equals(b), a),
-    ops.not_equal: lambda a, b: _number(a.differs(b), a),
-    ops.bitwise_and: operator.mul,
-    ops.bitwise_or: lambda a, b: a.at_least(b),
-    ops.invert: lambda x: 1 - x,
-    ops.astype_op: lambda x, dtype: _number(x.differs(0), x),  # only a cast to bool does anything
+    ops.where: lambda condition, a, b: condition.cast("i1").choose(a, b),
+    ops.less: operator.lt,
+    ops.less_equal: operator.le,
+    ops.equal: Val.equals,
+    ops.not_equal: Val.differs,
+    ops.bitwise_and: operator.and_,
+    ops.bitwise_or: operator.or_,
+    ops.bitwise_xor: operator.xor,
+    ops.right_shift: right_shift,
+    ops.invert: lambda x: x ^ -1,
 }
+_ON_BOOLEANS = {ops.add: ops.bitwise_or, ops.multiply: ops.bitwise_and}
+
+
+def apply(op: Op, operands: Sequence[Val], **settings: Any) -> Val:
+    """float16 is computed in float32, and the caller rounds the result."""
+    op = _ON_BOOLEANS.get(op, op) if operands[0].kind == "i1" else op
+    return NATIVE[op](*(x.cast("float") if x.kind == "half" else x for x in operands), **settings)

@@ -1,1 +1,0 @@
-"""Writes LLVM's intermediate language and loads it. Nothing outside this package knows LLVM."""

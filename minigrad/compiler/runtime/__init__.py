@@ -1,0 +1,1 @@
+"""Calls compiled code: the `kernel`, its `memory`, and how many `threads` it takes."""

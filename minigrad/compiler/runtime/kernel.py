@@ -1,0 +1,164 @@
+"""A program as something to call: arrays in, fresh arrays out, and one native call between."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import operator
+from collections.abc import Sequence
+
+import numpy as np
+
+from minigrad.compiler.llvm import target, thread_pool
+from minigrad.compiler.llvm.driver import SLACK, driver
+from minigrad.compiler.llvm.jobs import Entry, Jobs
+from minigrad.compiler.llvm.row_loop import BETWEEN_POLLS, Sizes
+from minigrad.compiler.llvm.step import StepCode
+from minigrad.compiler.passes.lower_kernel import lower_kernel
+from minigrad.compiler.passes.lower_step import lower_step
+from minigrad.compiler.passes.pipeline import finish
+from minigrad.compiler.runtime import memory, threads
+from minigrad.compiler.statements import Place, View
+from minigrad.tensors import Array, Value
+from minigrad.tracing.program import Instruction, Program, ScanSpec
+
+WORTH_RELEASING = 1 << 20  # multiply-adds; for fewer, a call keeps the GIL
+
+_shape = operator.attrgetter("shape")
+
+
+class Fault(Exception):
+    """A check in compiled code failed, such as that of an index. Running the ops says which."""
+
+
+class Kernel:
+    """The inputs from `stable` on are arrays that never change, and that calls tend to share."""
+
+    def __init__(self, program: Program, stable: int) -> None:
+        self.program, self.stable = finish(program), stable
+        self.input_shapes = [program.specs[slot].shape for slot in program.inputs]
+        self.input_dtypes = [np.dtype(program.specs[slot].dtype) for slot in program.inputs]
+        self._for_threads = functools.lru_cache(maxsize=2)(
+            functools.partial(Call, self.program, stable)
+        )
+        self._serial: Call | None = None  # if no number of threads would be any use
+
+    def current(self) -> Call:
+        """The form for as many threads as there may be now."""
+        call = self._serial or self._for_threads(threads.get_num_threads())
+        self._serial = None if call.wants_threads else call
+        return call
+
+    def __call__(self, values: Sequence[Value]) -> tuple[Array, ...]:
+        try:
+            arrays = [*map(np.asarray, values, self.input_dtypes, itertools.repeat("C"))]
+        except OverflowError as error:  # a Python number
+            raise Fault from error
+        if [*map(_shape, arrays)] != self.input_shapes:
+            raise RuntimeError(f"code for {self.input_shapes} was given {[*map(_shape, arrays)]}")
+        call = self._serial or self.current()
+        return call.run(arrays, call.set_up(arrays, values))
+
+
+@functools.lru_cache(maxsize=256)
+def _step_code(scan: ScanSpec, host: target.Target) -> StepCode:
+    return StepCode(lower_step(scan, host.vector_bytes), host)
+
+
+def step_code(scan: ScanSpec) -> StepCode:
+    """The same for any sizes, and for either direction."""
+    plain = scan._replace(reverse=False, ragged=False, checkpoint=False, derivative=False)
+    return _step_code(plain, target.host())
+
+
+class Call:
+    """A kernel's tables, for one number of threads. The setup's is run when the weights change."""
+
+    def __init__(self, program: Program, stable: int, most_threads: int) -> None:
+        self.stable, self.target, self.wants_threads = stable, target.host(), False
+        self.output_shapes = [program.specs[slot].shape for slot in program.outputs]
+        self.output_dtypes = [np.dtype(program.specs[slot].dtype) for slot in program.outputs]
+        self.code: list[object] = []  # kept, so that it is not freed
+
+        def threads_for(work: int) -> int:
+            self.wants_threads |= work >= 2 * threads.WORTH_THREADS
+            return max(1, min(most_threads, work // threads.WORTH_THREADS))
+
+        def plan(instruction: Instruction) -> tuple[StepCode, Sizes]:
+            sizes = dict(instruction.settings)
+            self.code.append(code := step_code(sizes["scan"]))
+            return code, threads.share_out(code, **sizes, threads_for=threads_for)
+
+        def locate(view: View) -> tuple[int, int]:
+            buffer, offset, _, _ = view.settled()
+            offset *= buffer.dtype.itemsize
+            if buffer.place is Place.ARGUMENT:
+                return buffer.at, offset
+            return count + (buffer.place is Place.WORKSPACE), buffer.at + offset
+
+        with target.lock:
+            setup, rest, self.tables = lower_kernel(program, stable, self.target.vector_bytes, plan)
+            count = len(program.inputs + program.outputs) + len(self.tables)
+            self.setup_bytes, self.workspace_bytes = memory.lay_out(setup + rest)
+            jobs = Jobs(setup + rest, self.target, locate, threads_for)
+            self.code += [loaded for loaded, _ in jobs.code.values()]
+            entries = [[e for each in part for e in jobs.entries(each)] for part in (setup, rest)]
+            self.driver = driver(self.target)
+        self.threads = max((entry.threads for entry in itertools.chain(*entries)), default=1)
+        self.setup, self.table = (_table(part, count + 2) for part in entries)
+        _keep_freed_memory()
+
+    def set_up(self, arrays: list[Array], originals: Sequence[Value]) -> Array:
+        """What depends on the weights alone."""
+        if not self.setup_bytes:
+            return _NOTHING
+        weights = [x for x in originals[self.stable :] if type(x) is np.ndarray and x.ndim]
+        key = (id(self), *map(id, weights))
+        if (setup := memory.setup_for(key)) is None:
+            setup = np.empty(self.setup_bytes + SLACK, np.uint8)
+            unused = [_NOTHING] * (len(self.output_shapes) + len(self.tables))
+            self._run(self.setup, (*arrays, *unused, setup, _NOTHING))
+            memory.keep_setup(key, setup, [*weights, self])
+        return setup
+
+    def run(self, arrays: Sequence[Array], setup: Array) -> tuple[Array, ...]:
+        """The caller has seen to each array's shape, dtype and strides."""
+        outputs = tuple(map(np.empty, self.output_shapes, self.output_dtypes))
+        workspace = memory.take(self.workspace_bytes)
+        self._run(self.table, (*arrays, *outputs, *self.tables, setup, workspace))
+        memory.give_back(workspace)
+        return outputs
+
+    def _run(self, table: ctypes.Array[ctypes.c_int64], arrays: tuple[Array, ...]) -> None:
+        if self.threads > 1:
+            thread_pool.wake(self.target, self.threads)
+        if self.driver(arrays, table):
+            raise Fault
+
+
+_NOTHING = np.empty(0)
+
+
+def _table(entries: list[Entry], arrays: int) -> ctypes.Array[ctypes.c_int64]:
+    numbers, effort = [arrays, sum(entry.work for entry in entries) > WORTH_RELEASING], 0
+    for address, parts, records, work, _ in entries:
+        effort += work
+        length = len(records[0])
+        numbers += [
+            address,
+            parts,
+            length * (len(records) > 1),
+            length * len(records),
+            effort > BETWEEN_POLLS,
+        ]
+        numbers += itertools.chain(*records)
+        effort *= effort <= BETWEEN_POLLS
+    return (ctypes.c_int64 * (len(numbers) + 1))(*numbers, 0)
+
+
+@functools.cache
+def _keep_freed_memory() -> None:
+    """glibc hands freed memory back to the system at once, and each training step then faults it
+    all in again, until it has seen a large block freed. From then on it keeps twice that size."""
+    np.empty(31 << 20, np.uint8)
