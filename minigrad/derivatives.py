@@ -101,12 +101,12 @@ def jvp(f: Function, x: Value, v: Value, create_graph: bool = False) -> Value:
     return pull_back(pulled, [u], v, create_graph)[0]
 
 
-@switched("grad", True)
 def watch(x: Tensor) -> Value:
     """A stand-in for `x`, at which a gradient can be asked for."""
-    if (stand_in := traced("watch", x)) is not NotImplemented:
-        return stand_in
-    return ops.identity(x) if x.requires_grad else wrap(x._value, True)
+    with switched("grad", True):
+        if (stand_in := traced("watch", x)) is not NotImplemented:
+            return stand_in
+        return ops.identity(x) if x.requires_grad else wrap(x._value, True)
 
 
 @switched("grad", True)

@@ -51,7 +51,7 @@ class HookHandle:
 
 
 class Changes:
-    """Counts the changes that a traced function could depend on, so that `jit` sees them at once."""
+    """Counts the changes that a traced function could depend on, so `jit` sees any at once."""
 
     count = 0
 

@@ -133,8 +133,8 @@ def _mark(x: Tensor) -> int:
 _marks: dict[int, int] = {}
 
 
-def outline(thing: Any, depth: int = 3) -> Hashable:
-    """The code of a step and the flags near it, which may switch on what leaves no mark on a trace."""
+def outline(thing: Any, depth: int = 3) -> Any:
+    """A step's code, and the flags near it that may switch on what leaves no mark on a trace."""
     kind: Any = type(thing)
     if kind is bool or not depth:
         return thing if kind is bool else kind

@@ -169,7 +169,7 @@ def _attributes(thing: Any) -> Mapping[str, Any]:
     return attributes
 
 
-def _is_native(kind: type) -> bool:
+def _is_native(kind: Any) -> bool:
     """Whether its instances may have a state that no link shows, but that pickling would."""
     return kind.__reduce__ is not object.__reduce__ and not issubclass(kind, (*_SHOWN, type))
 

@@ -5,7 +5,7 @@ Two axes are linked if each position along one only ever meets the same position
     h: (32, 8), W: (8, 5), b: (5,)          axis 0 of h, of h @ W and of y
     y = tanh(h @ W + b)                     axis 1 of W, of h @ W and of y, and axis 0 of b
 
-An axis that some op does not pass on, such as h's axis 1 here, is mixed. Sizes alone decide nothing.
+An axis that some op does not pass on, such as h's axis 1 here, is mixed. Sizes alone never decide.
 """
 
 from __future__ import annotations
@@ -197,7 +197,7 @@ class Axes:
 
 @functools.lru_cache(maxsize=64)
 def step_axes(scan: ScanSpec) -> Axes:
-    """Those of a step, whose states come round again. Lengths go with axis 0 of all that changes."""
+    """Those of a step, whose states come round again. Lengths go with axis 0 of what changes."""
     step, axes = scan.step, Axes(scan.step)
     for old, new in zip(step.inputs[: scan.states], step.outputs):
         for axis in range(len(step.specs[old].shape)):

@@ -1,7 +1,7 @@
 """Looks inside an op from `mg.defop`, by tracing its forward and its rules.
 
-The result is an ordinary op that is written in other ops. What they closed over becomes more inputs,
-so nothing in it can go stale.
+The result is an ordinary op that is written in other ops. What they closed over becomes more
+inputs, so nothing in it can go stale.
 """
 
 from __future__ import annotations

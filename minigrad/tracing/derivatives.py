@@ -9,7 +9,7 @@ own chain rule goes over it, so that the rules record what they would have compu
 """
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from minigrad import ops
@@ -70,7 +70,7 @@ def pull_back(
                 if program.specs[slot].kind == "f":
                     graph[slot] = wrap(values[slot], True, node, index)
 
-    found = {}
+    found: dict[Hashable, Value] = {}
 
     def note(node: Node, index: int, g: Value) -> Value:
         found[node, index] = g

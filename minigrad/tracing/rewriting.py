@@ -37,7 +37,8 @@ def is_uniform(instruction: Instruction) -> bool:
     """Whether it is a literal whose elements are all alike."""
     if instruction.op is not literal_op:
         return False
-    return len(instruction.get("data")) == np.dtype(instruction.get("spec").dtype).itemsize
+    spec: Spec = instruction.get("spec")
+    return bool(len(instruction.get("data")) == np.dtype(spec.dtype).itemsize)
 
 
 def trace(function: Callable[..., Sequence[Value]], specs: Sequence[Spec]) -> Program:

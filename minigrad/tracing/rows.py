@@ -85,7 +85,7 @@ def by_rows(scan: ScanSpec, inputs: Sequence[Value], steps: int) -> list[Value]:
             return shaped(y if batch == 1 else y[:, 0] if time else y[0], shape)
         return shaped(_moved(y, time, time + axes[slot]), shape)
 
-    states, xs, constants, lengths = scan.given([*zip(inputs, (*step.inputs, None))])
+    states, xs, constants, lengths = scan.given([*zip(inputs, (*step.inputs, -1))])
     results = scan_op(
         *(rows_first(x, slot, 0) for x, slot in states),
         *(rows_first(x, slot, 1) for x, slot in xs),

@@ -25,8 +25,9 @@ from minigrad.tracing.tracer import Direct
 
 def _run(*inputs: Value, scan: ScanSpec, steps: int) -> tuple[Value, ...]:
     states, xs, constants, lengths = scan.given(inputs)
-    tensors = ([*map(as_tensor, part)] for part in (states, xs))
-    loop = PlainLoop(*tensors, steps, scan.reverse, *lengths)
+    loop = PlainLoop(
+        [*map(as_tensor, states)], [*map(as_tensor, xs)], steps, scan.reverse, *lengths
+    )
     results = loop.run(lambda *given: [*map(as_tensor, scan.step(*given, *constants))])
     states, ys, totals = scan.made(results)
     return (*states, *ys, *(ops.sum(each, 0) for each in totals))
@@ -62,7 +63,7 @@ def with_saved_values(program: Program) -> Program:
     specs, instructions = [*program.specs], []
     for each in program.instructions:
         if (scan := each.get("scan")) and not scan.checkpoint:
-            settings = dict(each.settings, scan=saving(scan))
+            settings: dict[str, Any] = dict(each.settings, scan=saving(scan))
             cut = len(each.outputs) - scan.totals
             made = _infer(**settings)
             extra = made[cut : len(made) - scan.totals]

@@ -51,6 +51,10 @@ def _pull_back(y: Tensor, seed: Value, *xs: Tensor, create_graph: bool, units: b
     return tuple(derivatives.pull_back(y, xs, seed, create_graph))
 
 
+def _watch(x: Value) -> Value:
+    return ops.identity(derivatives.watch(as_tensor(x)))
+
+
 def _gradient_specs(y: Spec, seed: Spec, *xs: Spec, create_graph: bool, units: bool) -> Value:
     rows = (int(np.prod(y.shape)),) if units else ()
     return tuple(Spec(rows + x.shape, x.dtype) for x in xs)
@@ -58,12 +62,7 @@ def _gradient_specs(y: Spec, seed: Spec, *xs: Spec, create_graph: bool, units: b
 
 # A derivative is only noted at first. `differentiate` writes it out, once the trace is whole.
 gradients_op = Direct("gradients", _pull_back, _gradient_specs, joint=lambda *_, **__: None)
-watch_op = Direct(
-    "watch",
-    lambda x: ops.identity(derivatives.watch(as_tensor(x))),
-    lambda x: x,
-    lambda g, y, x: [g],
-)
+watch_op = Direct("watch", _watch, lambda x: x, lambda g, y, x: [g])
 
 
 class Link:
@@ -187,6 +186,8 @@ class Trace:
             return op(*inputs, **settings)
 
         first = len(specs)
+        outputs: tuple[int, ...]
+        made: Value
         if type(results) is Spec:
             specs.append(results)
             outputs, made = (first,), Tracer(link, first, results)
@@ -279,8 +280,9 @@ class Trace:
 
     def is_source(self, x: Tensor) -> bool:
         """Whether the gradient of x can be had from the program, however that is rewritten."""
-        own = type(x) is Tracer and x.link is self._link
-        return own and any(each[0] is watch_op and x.slot in each[2] for each in self.instructions)
+        if type(x) is not Tracer or x.link is not self._link:
+            return False
+        return any(each[0] is watch_op and x.slot in each[2] for each in self.instructions)
 
 
 def _outlives(link: weakref.ref[Link]) -> bool:

@@ -53,7 +53,7 @@ def poll(code: Function, status: Pointer) -> None:
 
 @functools.cache
 def driver(target: Target) -> Any:
-    """run(arrays, address of the table), which returns its status. The last two arrays are memory."""
+    """run(arrays, table), which returns its status. The last two arrays are working memory."""
     module = target.module("driver")
     code = module.function(module.name, "arrays", "table")
     table = code["table"].pointer("i64")

@@ -97,8 +97,8 @@ class Jobs:
     def _pack(self, pack: Pack) -> Iterator[Entry]:
         (source,), target, work = pack.sources, pack.target, 24 * pack.sources[0].size
         depth = target.shape[-2] if pack.corner else 0
-        corner = pack.corner or (0, 0)
-        copy = Copy(*source.shape[-2:], *source.strides[-2:], *corner, depth, target.strides[-2])
+        block = *source.shape[-2:], *source.strides[-2:], *(pack.corner or (0, 0))
+        copy = Copy._make([*block, depth, target.strides[-2]])
         address, parts = (
             _address(_pack_job(Vectors(self.target, source.dtype))),
             self.threads_for(work),
@@ -221,7 +221,7 @@ def _emit_map(job: Job, loop: Map) -> None:
 
 
 def _stacked(job: Job, kind: str, count: int) -> tuple[Any, Callable[[Any], list[Any]]]:
-    """Read what `_stacks` wrote: how many matrices there are, and where the i-th of each view is."""
+    """Read what `_stacks` wrote: how many matrices there are, and where each view's i-th is."""
     size, views = job.number(), [(job.address().pointer(kind), job.number()) for _ in range(count)]
     return size, lambda i: [start + i * step for start, step in views]
 

@@ -60,7 +60,9 @@ class MapWriter:
         self.overlaps = lanes > 1 and (isinstance(width, Val) or width % lanes > 0)
         with ExitStack() as nest:
             position = [nest.enter_context(code.loop(0, size)) for size in outer]
-            self.rows, self.values, ahead = {}, {}, {}
+            self.values: dict[View, Val] = {}
+            self.rows: dict[View, Pointer] = {}
+            ahead = {}
             for view, (start, strides, later) in self.access.items():
                 terms = [i * stride for i, stride in zip(position, strides) if stride != 0]
                 offset = sum(terms[1:], terms[0]) if terms else 0

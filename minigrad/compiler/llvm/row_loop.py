@@ -64,8 +64,9 @@ def scratch_of(code: StepCode, steps: int, batch: int, rows: int, chunk: int) ->
 
 @functools.cache
 def row_loop_job(target: Target) -> Module:
-    """Its record is the `Sizes`, the stages' addresses, whether there are lengths, how many operands
-    there are, the scratch, the lengths, and each operand with its strides for time and for rows."""
+    """Its record is the `Sizes`, the stages' addresses, whether there are lengths, the number of
+    operands, the scratch, the lengths, and each operand with its strides for time, row and thread.
+    """
     module = target.module("row_loop")
     _RowLoop(Job(module, module.name)).emit()
     return module
@@ -119,8 +120,8 @@ class _RowLoop:
         frames = scratch, scratch + sizes.step_frames, scratch + sizes.chunk_frames
         fields = Context(job.status, *frames, self.times, self.rows, 0, sizes.reverse, sizes.team)
         self.context = code.allocate_now(3 * self.operands + len(fields))
-        for i, field in enumerate(fields):
-            self.context[i] = field
+        for number, field in enumerate(fields):
+            self.context[number] = field
         with code.loop(0, self.operands) as i:
             own, entry = job.rest + 5 * i, self.context + (3 * i + len(fields))
             entry[0] = job.addresses[own[0]] + own[1] + job.part * own[4]
@@ -149,9 +150,8 @@ class _RowLoop:
 
     def _own(self, count: Val) -> Val:
         """How many of the first `count` rows in order are this thread's."""
-        return ((count - self.first + self.stride - 1).at_least(0) // self.stride).at_most(
-            self.most
-        )
+        dealt: Val = (count - self.first + self.stride - 1).at_least(0) // self.stride
+        return dealt.at_most(self.most)
 
     def _list(self, start: Val, count: Val, time_of: Callable[[Val], Val]) -> None:
         with self.code.loop(0, count) as i:
@@ -165,7 +165,8 @@ class _RowLoop:
         self.starts[0] = 0
 
         def has_room() -> Val:
-            return (done + count.get() < steps) & (positions.get() + mine <= self.sizes.chunk)
+            fits: Val = positions.get() + mine <= self.sizes.chunk
+            return (done + count.get() < steps) & fits
 
         with self.code.repeat(has_room):
             time = backwards.choose(steps - 1 - done - count.get(), done + count.get())

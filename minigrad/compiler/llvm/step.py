@@ -1,6 +1,6 @@
 """A scan's own code: one function for each stage, which does it for a range of positions.
 
-A position is one row at one step. The code knows nothing of the batch size, of lengths, or of time's
+A position is one row at one step. The code knows nothing of the batch size, of lengths or of
 direction: the row loop's tables say which time and row each position stands for.
 
 Buffers of one place stand side by side in a frame, with a frame for each position that it covers.
@@ -215,13 +215,14 @@ class _Stage:
                 self._entry(context.times, position),
                 context.reverse,
             )
-            count = time if turn is None else (time + reverse + turn) & 1
-            return self._locate(whole, position) + (count * step + view.offset)
+            count: Val = time if turn is None else (time + reverse + turn) & 1
+            offset: Val = count * step + view.offset
+            return self._locate(whole, position) + offset
 
         if buffer.place in _SCRATCH:
             frames = context[1 + _SCRATCH.index(buffer.place)]
             index = position - self.start if buffer.place is Place.STEP else position
-            address = frames + buffer.at + index * self._frame_step(buffer)
+            address: Val = frames + buffer.at + index * self._frame_step(buffer)
         else:
             first = len(Context._fields) + 3 * self.numbers[buffer]
             address = self.field(first)
@@ -240,8 +241,10 @@ class _Stage:
         return self.step.frames[place] if place in (Place.STEP, Place.CHUNK) else 0
 
     def _product(self, product: Any, position: Val, count: Val | None = None) -> None:
-        """For `count` positions at once, they are the rows, or for a total the depth, of one product
-        for each row that a position has; or the other way round, if those are more."""
+        """With `count` positions at once, those are the product's rows, or for a total its depth.
+
+        If each position has several rows, there is a product for each of whichever are fewer.
+        """
         code, views = self.code, [*product.sources, product.target]
         vectors = Vectors(self.target, product.target.dtype)
         (rows, depth), width = views[0].shape[-2:], product.target.shape[-1]

@@ -35,7 +35,8 @@ def _split(scan: ScanSpec) -> tuple[Program, ScanSpec]:
     states, xs, constants, _ = scan.given(step.inputs)
     by_row = [slot for slot, own in zip(constants, scan.by_row) if own]
     fixed = set(constants).difference(by_row)
-    literals, outside, inside = set(), [], []
+    literals: set[int] = set()
+    outside, inside = [], []
     for each in step.instructions:
         if is_uniform(each):  # it costs nothing, so both sides get it
             literals.update(each.outputs)

@@ -107,7 +107,7 @@ class _Step(Lowering):
         self.uses = collections.Counter([*reads, *scan.step.outputs])
 
     def loop(self, inputs: list[View], outputs: list[View]) -> list[list[Statement]]:
-        """What to do before the steps, in each, and after them. Inputs and outputs are one step's."""
+        """What to do before the steps, in each, and after them. The views are those of one step."""
         scan, step = self.spec, self.program
         old, new = self._carries(step.specs_of(step.inputs[: scan.states]))
         for carry, first in zip(old, inputs):
@@ -166,9 +166,11 @@ class _Step(Lowering):
                 self.fill(total, 0)
         (states, xs, constants, _), (last, ys, totals) = scan.given(operands), scan.made(results)
         inputs = [*states, *map(at_each_time, xs), *constants]
-        parts = inner.loop(inputs, [*last, *map(at_each_time, ys), *totals])
+        enter, body, leave = inner.loop(inputs, [*last, *map(at_each_time, ys), *totals])
         recent = [*self.recent.values()] if totals else []
-        loop = Loop(inner.clock, steps, scan.reverse, *parts, results + recent, operands)
+        loop = Loop(
+            inner.clock, steps, scan.reverse, enter, body, leave, results + recent, operands
+        )
         self.statements.append(loop)
         return results
 
@@ -218,7 +220,7 @@ class _Step(Lowering):
         return padded._replace(buffer=total.buffer)
 
     def _terms(self, slot: int, total: View) -> list[tuple[int, View]]:
-        """Note the instructions that can add straight into the total, and return the other terms."""
+        """Note the instructions that can add straight into the total. Return the other terms."""
         maker = self.program.makers.get(slot)
         if maker is None or self.uses[slot] > 1:
             return [(slot, total)]

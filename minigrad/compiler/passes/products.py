@@ -111,7 +111,7 @@ def _product(x: Value, w: Value, factor: Factor) -> Value:
     shape = (*map(max, own, padded), *x.shape[-2:])
     heads = [axis for axis, size in enumerate(padded) if size > 1]
     order = heads + [axis for axis in range(len(shape)) if axis not in heads]
-    x = ops.transpose(ops.broadcast_to(x, shape), order)
+    x = ops.transpose(ops.broadcast_to(x, shape), tuple(order))
     y = shaped(x, (*w.shape[:-2], x.size // math.prod(w.shape[:-1]), w.shape[-2])) @ w
     y = shaped(y, (*x.shape[:-1], w.shape[-1]))
-    return ops.transpose(y, [*map(order.index, range(len(order)))])
+    return ops.transpose(y, tuple(map(order.index, range(len(order)))))

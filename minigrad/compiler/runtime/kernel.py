@@ -7,6 +7,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -25,6 +26,7 @@ from minigrad.tracing.program import Instruction, Program, ScanSpec
 
 WORTH_RELEASING = 1 << 20  # multiply-adds; for fewer, a call keeps the GIL
 
+_as_array: Any = np.asarray
 _shape = operator.attrgetter("shape")
 
 
@@ -52,7 +54,7 @@ class Kernel:
 
     def __call__(self, values: Sequence[Value]) -> tuple[Array, ...]:
         try:
-            arrays = [*map(np.asarray, values, self.input_dtypes, itertools.repeat("C"))]
+            arrays = [*map(_as_array, values, self.input_dtypes, itertools.repeat("C"))]
         except OverflowError as error:  # a Python number
             raise Fault from error
         if [*map(_shape, arrays)] != self.input_shapes:
