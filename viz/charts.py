@@ -118,7 +118,7 @@ def gates(
     maps = [_units_by_step(line, name, row) for name in names]
     steps = maps[0].shape[1]
     labels = None if tokens is None else [_visible(str(token)) for token in tokens]
-    if labels is not None and len(labels) not in (steps, line.course.steps):
+    if labels is not None and len(labels) not in (steps, line.steps):
         raise ValueError(f"expected a token for each of the {steps} steps, got {len(labels)}")
 
     width = min(max(6.4, 1.6 + 0.15 * steps), 32) if labels else 6.4
@@ -206,7 +206,7 @@ def _points(curve: Any) -> tuple[Array, Array]:
 
 def _units_by_step(line: Timeline, name: str, row: int) -> Array:
     """One row of the batch, without its padding: (units, steps)."""
-    values, lengths = line.values[name], line.course.lengths
+    values, lengths = line.values[name], line.lengths
     if values.ndim < 3 and lengths is None:
         values = values[:, None]
     if not 0 <= row < values.shape[1]:

@@ -50,6 +50,7 @@ class PlainLoop:
         self.xs, self.steps, self.reverse, self._lengths = xs, steps, reverse, lengths
         self.records: list[StepRecord] = []
         self.ys: list[Sequence[Tensor]] = []
+        self.since = next(serials)
 
     @property
     def time(self) -> int:
@@ -109,7 +110,8 @@ class PlainLoop:
         in_order = self.ys[::-1] if self.reverse else self.ys
         results = [*self.state, *map(ops.stack, zip(*in_order))]
         facts = {"steps": self.steps, "reverse": self.reverse, "lengths": self.lengths}
-        return loop_end(*results, records=self.records, **facts) if results else ()
+        facts |= {"since": self.since, "given": [*self.first, *self.xs], "records": self.records}
+        return loop_end(*results, **facts) if results else ()
 
 
 # What `lengths` mean. A finished row's results are dropped, but a NaN among them would still spoil

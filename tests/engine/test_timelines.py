@@ -143,7 +143,7 @@ def test_jacobian_of_rows_that_are_coupled(either_loop):
 def test_jacobian_of_a_single_vector_is_the_power_of_w(either_loop):
     W = parameter(N, N)
     final, _ = mg.scan(lambda S, x: ((W @ S).named("S"), None), np.ones(N), steps=4)
-    assert_allclose(mg.timelines(final)[0].jacobian("S", 0, 3), np.linalg.matrix_power(W.value, 3))
+    assert_allclose(mg.timelines(final)[0].jacobian("S", 0, 3), np.linalg.matrix_power(W.numpy(), 3))
 
 
 def test_a_weight_reached_through_its_transpose_and_used_outside(either_loop):
@@ -161,7 +161,7 @@ def test_stacked_scans_share_out_tied_weights_and_an_embedding(either_loop):
     loss = mg.scan(rnn(W), start, both)[1].sum()
     loss.backward()
     lines = mg.timelines(loss)
-    assert [line.course.reverse for line in lines] == [False, True, False]
+    assert [line.reverse for line in lines] == [False, True, False]
     for weight in (W, V, table):
         assert_allclose(sum(line.terms(weight).sum(axis=0) for line in lines), weight.grad)
     assert_array_equal(lines[0].terms(table).any(axis=2), np.eye(3, 4))

@@ -5,17 +5,18 @@ from __future__ import annotations
 from typing import Literal
 
 from minigrad.graph import history
+from minigrad.loops.finding import Irregular, loops_in
+from minigrad.loops.opening import Opened, ends_only
 from minigrad.tensors import Tensor, Value
 from minigrad.viz.figures.figure import Figure
 from minigrad.viz.figures.flow import Flow
 from minigrad.viz.figures.general import general
 from minigrad.viz.figures.painting.scene import Scene
 from minigrad.viz.figures.painting.tiling import tiled
-from minigrad.viz.figures.parts import Untileable
-from minigrad.viz.figures.reading.compiled import CompiledLoop
-from minigrad.viz.figures.reading.finding import find_loops, read_panels
+from minigrad.viz.figures.reading.panels import read_panels
 
 MOST_STEPS_SHOWN = 40
+MOST_NODES = 60_000  # a larger graph is not searched for steps
 
 
 def draw(
@@ -45,15 +46,13 @@ def draw(
         raise ValueError("draw needs at least one tensor, such as the loss")
     nodes, note = history(outputs), ""
     try:
-        if loops := find_loops(nodes, gradients):
-            panels = read_panels(outputs, loops, most_steps)
-            flow = None
-            if gradients:
-                scans = [x for x in loops if isinstance(x, CompiledLoop) and x.shown]
-                replays = {scan.node: scan.replay() for scan in scans}
-                flow = Flow(outputs, [s for panel in panels for s in panel.samples()], replays)
+        graph = Opened(outputs, ends_only) if len(nodes) <= MOST_NODES else None
+        if graph and (loops := loops_in(graph.nodes)):
+            panels = read_panels(graph.outputs, loops, most_steps)
+            samples = [sample for panel in panels for sample in panel.samples()]
+            flow = Flow(graph.outputs, samples) if gradients else None
             return Figure(tiled([Scene(panel, detail, flow) for panel in panels], flow))
-    except Untileable as reason:
+    except Irregular as reason:
         note = f"This graph is not unrolled, because {reason}."
     return Figure(general(outputs, nodes, gradients, note))
 

@@ -7,40 +7,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from minigrad.graph import Node, history
-from minigrad.loops.sweeps import Gradients, PlainGraph
+from minigrad.graph import history
+from minigrad.loops.sweeps import route_from, sweep
 from minigrad.loops.timelines import norms
 from minigrad.tensors import Array, Tensor
-from minigrad.viz.figures.parts import Sample, needs_gradient
-
-
-class _DrawnGraph(PlainGraph):
-    """A graph in which only the given scans are opened, and only wanted gradients flow."""
-
-    def __init__(self, replays: dict[Node, list[Node]]) -> None:
-        self.replays = replays
-
-    def plain(self, node: Node) -> Node:
-        return self.replays[node][-1] if node in self.replays else node
-
-    def inputs(self, node: Node) -> dict[int, Tensor]:
-        node = self.plain(node)
-        return {i: node.inputs[i] for i in node.needs_grad}
+from minigrad.viz.figures.parts import Sample
 
 
 class Flow:
     """∂L/∂sample, where L is the sum of the outputs. No hook runs, and no `.grad` is touched."""
 
-    def __init__(
-        self, outputs: Sequence[Tensor], samples: Sequence[Sample], replays: dict[Node, list[Node]]
-    ) -> None:
+    def __init__(self, outputs: Sequence[Tensor], samples: Sequence[Sample]) -> None:
         self.is_of_sum = [y.size for y in outputs] != [1]
-        seeds: Gradients = {}
-        for y in filter(needs_gradient, outputs):
-            seeds[y.key] = seeds.get(y.key, 0) + np.ones(y.shape, y.dtype)
-        graph, sources = _DrawnGraph(replays), filter(needs_gradient, (s.tensor for s in samples))
-        route, _ = graph.route(sources, history(outputs))
-        self._found = graph.sweep(route, seeds)
+        seeds = [(y, np.ones(y.shape, y.dtype)) for y in outputs if y.requires_grad]
+        sources = [x for x, _, _ in samples if isinstance(x, Tensor) and (x.node or x.tracked)]
+        self._found = sweep(route_from(sources, history(outputs))[0], seeds)
 
         sizes = filter(None, map(self.size, samples))
         powers = [math.log10(size) for size in sizes if size < math.inf]

@@ -9,6 +9,7 @@ import graphviz
 import numpy as np
 
 from minigrad.graph import Node
+from minigrad.loops.compiled import call_op
 from minigrad.tensors import Tensor
 from minigrad.viz.figures.flow import Flow
 from minigrad.viz.figures.painting import labels, looks
@@ -18,7 +19,7 @@ from minigrad.viz.figures.parts import Part, Sample, operands
 # A layout cannot be interrupted, so it must be quick. Of a larger graph, only a few ops are drawn.
 MOST_OPS, MOST_SPAN = 250, 1200
 FEW_OPS, FEW_INPUTS = 20, 4
-_EITHER_ORDER = {"add", "multiply", "maximum", "minimum", "scan"}
+_EITHER_ORDER = {"add", "multiply", "maximum", "minimum", "compiled"}
 
 
 def general(outputs: Sequence[Tensor], nodes: list[Node], gradients: bool, note: str) -> str:
@@ -29,7 +30,7 @@ def general(outputs: Sequence[Tensor], nodes: list[Node], gradients: bool, note:
     for node in drawn:
         for i, x in _wired(node)[: None if whole else FEW_INPUTS]:
             samples[x.key] = Sample(x, node.values[i])
-    flow = Flow(outputs, [*samples.values()], {}) if gradients else None
+    flow = Flow(outputs, [*samples.values()]) if gradients else None
 
     notes = [note] if note else []
     dot = graphviz.Digraph(
@@ -119,8 +120,10 @@ def _box(key: Hashable, samples: list[Sample], flow: Flow | None, roomy: bool) -
 
 def _action(node: Node) -> str:
     """An op's name, or its formula where that holds a number."""
-    if "course" in node.settings:
-        return f"scan of {node.settings['course'].steps:,} steps"
+    if node.op is call_op:
+        instructions = node.settings["function"].program.instructions
+        steps = {f"{each.get('steps'):,}": None for each in instructions if each.get("scan")}
+        return f"scan of {' and '.join(steps)} steps" if steps else "compiled"
     numbers = not all(isinstance(x, Tensor) for x in node.inputs)
     if not numbers and not {"exponent", "key"} & {*node.settings}:
         return labels.symbol(node.op.name)

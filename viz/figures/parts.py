@@ -6,14 +6,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from minigrad.graph import Kind, Op
 from minigrad.tensors import Shape, Tensor, Value
 
 SMALL = 16  # a value is written out if it has at most this many elements
 CUTTING = "split", "unstack"  # the ops whose results are pieces
-
-
-class Untileable(Exception):
-    """Copies of one step would not tell the truth about this graph. The message says why."""
 
 
 class Sample(NamedTuple):
@@ -40,6 +37,7 @@ class Part:
     at: Callable[[int], Sample] = lambda time: Sample()
     inputs: list[Part] = field(default_factory=list)
     op: str = ""
+    family: Kind | None = None  # the op's kind
     settings: dict[str, Any] = field(default_factory=dict)
     loop: object = None  # the loop whose step this is in, if any
     fixed: bool = False  # it is made of constants alone, so it is a tag on whatever uses it
@@ -128,13 +126,14 @@ def passing(kind: str, part: Part) -> Part:
 
 
 def applied(
-    op: str, settings: dict[str, Any], inputs: list[Part], results: Sequence[Part]
+    op: Op, settings: dict[str, Any], inputs: list[Part], results: Sequence[Part]
 ) -> Sequence[Part]:
     """Make `results` the results of an op, and return them."""
-    several = len(results) > 1 or op in CUTTING
+    several = len(results) > 1 or op.name in CUTTING
     whole = Part("op", loop=results[0].loop) if several else results[0]
-    whole.op, whole.settings, whole.inputs = op, settings, operands(op, inputs)
-    whole.fixed = all(part.fixed for part in inputs)
+    whole.op, whole.family, whole.settings = op.name, op.kind, settings
+    whole.inputs = operands(op.name, inputs)
+    whole.fixed = op.name != "uniform" and all(part.fixed for part in whole.inputs)
     for i, piece in enumerate(results if several else ()):
         piece.kind, piece.inputs, piece.fixed = "piece", [whole], whole.fixed
         piece.settings = {"number": i + 1, "of": len(results)}
@@ -142,8 +141,8 @@ def applied(
 
 
 def operands(op: str, inputs: Sequence[Any]) -> list[Any]:
-    """The inputs worth drawing. The third of a cross-entropy only lists the classes."""
-    return [*inputs[: 2 if op == "cross_entropy" else None]]
+    """The inputs worth drawing. A draw's are a counter, and a check's second is its condition."""
+    return [*inputs[: {"uniform": 0, "require": 1}.get(op)]]
 
 
 def in_order(

@@ -86,7 +86,7 @@ def _captions(loss: mg.Tensor) -> Iterator[str]:
         yield f"<b>Forward, step {t}.</b> The state becomes S<sub>{t}</sub> = {pair(S)}."
     yield f"<b>The loss</b> is the sum over the steps, {loss.item():.3f}. Its own gradient is 1."
     for t, gradient in reversed([*enumerate(line.gradients["S"], 1)]):
-        later = f" and from step {t + 1}" if t < line.course.steps else " alone"
+        later = f" and from step {t + 1}" if t < line.steps else " alone"
         yield (
             f"<b>Backward, step {t}.</b> The gradient of S<sub>{t}</sub> comes from "
             f"L<sub>{t}</sub>{later}. It is {pair(gradient)}."

@@ -11,8 +11,8 @@ import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from minigrad.graph import Kind
 from minigrad.viz.figures.parts import Part, State, in_order
-from minigrad.viz.figures.reading.stepwise import ELEMENTWISE
 
 Cell = tuple[int, int]  # a column and a row
 
@@ -155,7 +155,7 @@ def _place_band(band: Band) -> dict[Part, Cell]:
 
 
 def _is_elementwise(part: Part) -> bool:
-    return part.kind == "op" and part.op in ELEMENTWISE
+    return part.kind == "op" and part.family is Kind.ELEMENTWISE
 
 
 def _is_in_lane(part: Part) -> bool:

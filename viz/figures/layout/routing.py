@@ -13,7 +13,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from minigrad.viz.figures.layout.placing import Cell
-from minigrad.viz.figures.parts import Part, Untileable
+from minigrad.loops.finding import Irregular
+from minigrad.viz.figures.parts import Part
 
 Point = tuple[float, float]
 Wire = tuple[Part, Part]  # from, to
@@ -55,7 +56,7 @@ def plan(cells: dict[Part, Cell], sizes: dict[Part, Point], walls: Iterable[int]
         if (stuck := next((wire for wire in wires if not grid.route(wire)), None)) is None:
             return grid.measure(sizes)
         wires.sort(key=lambda wire: wire is not stuck)
-    raise Untileable("the wires of its step are too tangled")
+    raise Irregular("the wires of its step are too tangled")
 
 
 class _Grid:

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
 from minigrad import ops
 from minigrad.graph import Node, history
-from minigrad.tensors import Array, Tensor, Value
-from minigrad.tracing.plain_loop import looped
+from minigrad.loops.finding import Irregular, Loop, all_same
+from minigrad.tensors import Tensor, Value
+from minigrad.tracing.plain_loop import loop_end
 from minigrad.viz.figures.parts import (
     Panel,
     Part,
     Sample,
     State,
-    Untileable,
     applied,
+    drawable,
     in_order,
     name_of,
     needs_gradient,
@@ -27,15 +29,6 @@ from minigrad.viz.figures.reading import stepwise
 from minigrad.viz.figures.reading.stepwise import Time, results_of
 
 MOST_PARTS, MOST_PORTS = 600, 8
-
-
-class Loop(Protocol):
-    nodes: list[Node]
-    steps: int
-    lengths: Array | None
-
-    def read(self, reader: Reader) -> None:
-        """Make the parts of one step, and tell the reader what they take and give."""
 
 
 class Found(NamedTuple):
@@ -61,14 +54,15 @@ class Reader:
         self._earlier = {node for loop in earlier for node in loop.nodes}
         self._found: dict[Hashable, Found] = {}
         self._given: dict[Hashable, Part] = {}
+        self._columns: list[tuple[Part, list[Value]]] = []
 
     def read(self, nodes: list[Node], outputs: list[Tensor]) -> bool:
         """Whether the loops make one panel. They do not if one is behind another's source."""
-        starts = {loop.nodes[0]: loop for loop in self.loops}
+        starts = {loop.nodes[-1]: loop for loop in self.loops}
         inside = {node for loop in self.loops for node in loop.nodes}
         for node in nodes:
             if node in starts:
-                starts[node].read(self)
+                self._read_loop(starts[node])
             elif node not in inside:
                 found = [self._found.get(getattr(x, "key", None)) for x in node.inputs]
                 if any(found):
@@ -81,7 +75,7 @@ class Reader:
             self._finish(x)
         self._connect_tail()
         if len(self.panel.parts()) > MOST_PARTS:
-            raise Untileable(f"one step has more than {MOST_PARTS} parts")
+            raise Irregular(f"one step has more than {MOST_PARTS} parts")
         return True
 
     def _notes(self, undrawn: int) -> Iterator[str]:
@@ -92,14 +86,59 @@ class Reader:
         if undrawn:
             yield f"not drawn: {undrawn:,} earlier op{'s' * (undrawn > 1)} behind inputs or weights"
 
-    # What the loops give
+    # The loops
 
-    def add_state(self, state: State, initial: Value) -> None:
-        self.panel.states.append(state)
-        while getattr(initial, "node", None) and initial.node.op is ops.identity:
-            initial = initial.node.inputs[0]
-            state.before.name = state.before.name or initial.name
-        state.origin = self._source(initial)
+    def _read_loop(self, loop: Loop) -> None:
+        scan, (_, rows) = loop.scan, loop.table
+        step, names = scan.step, dict(scan.step.names)
+        states, xs, constants, _ = scan.given(step.inputs)
+
+        def own(kind: str, slot: int) -> Part:
+            def at(time: int) -> Sample:
+                x = rows.get(time, {}).get(slot)
+                skipped = loop.lengths is not None and (loop.lengths <= time).any()
+                return Sample(x, None if skipped else _held(x))
+
+            return Part(kind, step.specs[slot].shape, names.get(slot), at, loop=loop)
+
+        parts = {slot: own("state", slot) for slot in states}
+        for slot, sequence in itertools.zip_longest(xs, loop.sequences):
+            if sequence:
+                whole, axis = sequence
+                parts[slot] = self.sequence(whole, _held(whole), Time(axis), names.get(slot))
+            else:
+                parts[slot] = self._data(own("input", slot), loop.column(slot))
+        for slot in constants:
+            x = loop.column(slot)[-1]
+            parts[slot] = self.constant(x, _held(x))
+        for op, inputs, outputs, settings in step.instructions:
+            results = [own("op", slot) for slot in outputs]
+            applied(op, dict(settings), [parts[slot] for slot in inputs], results)
+            parts.update(zip(outputs, results))
+            for time, (slot, part) in itertools.product(rows, zip(outputs, results)):
+                self.found_step(rows[time][slot].key, part, time)
+
+        end, (new, ys, _) = loop.nodes[-1], scan.made(step.outputs)
+        for i, (before, made, first) in enumerate(zip(states, new, loop.first)):
+            parts[before].name = parts[before].name or name_of(first)
+            state = State.between(parts[before], parts[made], loop.reverse)
+            state.origin = self._source(first)
+            self.panel.states.append(state)
+            if end.op is loop_end:
+                self.found_step((end, i), state.after.inputs[0], 0 if loop.reverse else self.steps - 1)
+        for i, slot in enumerate(ys if end.op is loop_end else (), len(states)):
+            self.found_sequence((end, i), drawable(parts[slot]), Time())
+
+    def _data(self, part: Part, column: list[Value]) -> Part:
+        """What is new at each step, though it is no slice of a sequence."""
+        if any(not isinstance(x, Tensor) or (x.tracked and x.node is None) for x in column):
+            raise Irregular("a Python number or a weight changes from step to step")
+        for other, its in self._columns:
+            if all(map(all_same, zip(column[::-1], its[::-1]))):
+                return other
+        self.sources += filter(needs_gradient, column)
+        self._columns.append((part, column))
+        return part
 
     def found_sequence(self, key: Hashable, part: Part, time: Time) -> None:
         self._found[key] = Found(part, time)
@@ -135,7 +174,7 @@ class Reader:
             if node and simple and not part.name and depth < 3 and not self._after_loop(x):
                 inputs = [self.constant(*use, depth + 1) for use in zip(node.inputs, node.values)]
                 part.kind = "op"
-                applied(node.op.name, node.settings, inputs, [part])
+                applied(node.op, node.settings, inputs, [part])
             else:
                 part.name = self._source(x) or part.name
         return self._given[key]
@@ -170,9 +209,7 @@ class Reader:
         """Take in an op that uses what the loops gave."""
         first, made = found[0], [(node, i) for i in range(len(results_of(node)))]
         picked = self._found.get(_picked_from_stack(node))
-        if node.op is looped:
-            self._found.update((key, each) for key, each in zip(made, found) if each)
-        elif picked and picked.step in self.panel.shown:
+        if picked and picked.step in self.panel.shown:
             self._found[made[0]] = picked
         elif first and (time := self._gathered(node, first.part, found)):
             self.found_sequence(made[0], first.part, time)
@@ -217,7 +254,7 @@ class Reader:
     def _apply(self, node: Node, inputs: list[Part], time: Time | None) -> Sequence[Part]:
         made = node.outputs() if type(node.result) is tuple else [node.outputs()]
         results = [self._part("op", x, x.numpy(), time) for x in made]
-        return applied(node.op.name, node.settings, inputs, results)
+        return applied(node.op, node.settings, inputs, results)
 
     def _in_tail(self, found: Found) -> Part:
         if found.time is None and found.step is None:
@@ -230,7 +267,7 @@ class Reader:
         tail = in_order(panel.results)
         panel.ports = {key: port for key, port in panel.ports.items() if port in tail}
         if len(panel.ports) > MOST_PORTS or {t for _, t in panel.ports} - {None, *panel.shown}:
-            raise Untileable("what follows its loop treats the steps one by one")
+            raise Irregular("what follows its loop treats the steps one by one")
         for (part, step), port in panel.ports.items():
             port.inputs = [self._show(part, step)]
             port.at = _always(part.at(self.steps - 1 if step is None else step))
@@ -265,6 +302,10 @@ class Reader:
             found == Found(state.after.inputs[0], step=0 if state.reverse else self.steps - 1)
             for state in self.panel.states
         )
+
+
+def _held(x: Value) -> Value:
+    return x.numpy() if isinstance(x, Tensor) else x
 
 
 def _always(sample: Sample) -> Callable[[int], Sample]:

@@ -9,13 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minigrad import ops
-from minigrad.graph import Node, Op
-from minigrad.losses import surprise
+from minigrad.graph import Node
 from minigrad.tensors import Shape
-
-ELEMENTWISE = {op.name: op for op in vars(ops.elementwise).values() if isinstance(op, Op)}
-_ALONG_AXES = {"concat", "split", "flip", "cumsum", "softmax", "log_softmax"}
-_WHOLE = (None, None, None)  # the slice `:`
+from minigrad.tracing.axes import WHOLE, links
+from minigrad.tracing.graphs import program_of
 
 
 class Time(NamedTuple):
@@ -52,43 +49,19 @@ def times_of_inputs(node: Node, time: Time, steps: int) -> list[Time | None] | N
 
     If a step of the result may depend on other steps, there is no answer.
     """
-    name, settings, axis = node.op.name, node.settings, time.axis
     result, shapes = results_of(node)[0].shape, [np.shape(value) for value in node.values]
-    along = np.atleast_1d(settings.get("axis", [])).tolist()
-
-    def at(axis: int) -> Time:
-        return Time(axis, time.run)
-
-    if name in ELEMENTWISE or name == "broadcast_to":
-        axes = [axis - len(result) + len(shape) for shape in shapes]
-        times = [at(a) if a >= 0 and s[a] == result[axis] else None for a, s in zip(axes, shapes)]
-        return times if any(times) else None
-    if name in _ALONG_AXES or settings.get("keepdims"):
-        return None if axis in along else [time] * len(shapes)
-    if "keepdims" in settings or name == "unstack":
-        return [at([a for a in range(len(shapes[0])) if a not in along][axis])]
-    if name == "stack":
-        return None if axis in along else [at(axis - (axis > along[0]))] * len(shapes)
-    if name == "transpose":
-        return [at(settings["axes"][axis])]
-    if name == "reshape":
-        stride = time.run * math.prod(result[axis + 1 :])
+    if node.op is ops.reshape_op:  # which may merge time with the batch, either way round
+        stride = time.run * math.prod(result[time.axis + 1 :])
         for other in possible_times(shapes[0], steps):
             if other.run * math.prod(shapes[0][other.axis + 1 :]) == stride:
                 return [other]
-    if name == "matmul" and len(shapes[1]) <= 2 and axis < len(shapes[0]) - 1:
-        return [time, None]
-    if name == "matmul" and len(shapes[0]) == len(shapes[1]) == 2:
-        return [None, time]
-    if name == "index" and settings["key"] == (ops.ARRAY,) and node.values[1].dtype != bool:
-        return [None, time] if axis < len(shapes[1]) else None
-    if name == "index" and len(shapes) == 1:
-        key = settings["key"]
-        untouched = key[: axis + 1] == (_WHOLE,) * (axis + 1) or (
-            key[:1] == (...,) and axis <= min(len(shapes[0]), len(result)) - len(key)
-        )
-        return [time] if untouched else None
-    return [time, time, None] if node.op is surprise else None
+        return None
+    program, _ = program_of([node], [], [])
+    for link in links(program.instructions[0], program):
+        if (len(shapes), time.axis) in link and min(link)[0] < len(shapes):
+            axes = dict(link)
+            return [Time(axes[i], time.run) if i in axes else None for i in range(len(shapes))]
+    return None
 
 
 def moves_only_time(node: Node, time: Time) -> bool:
@@ -103,4 +76,4 @@ def step_picked(node: Node, time: Time, steps: int) -> int | None:
         return None
     key = list(node.settings["key"])
     index = key.pop(time.axis) if len(key) > time.axis else None
-    return index % steps if type(index) is int and all(k == _WHOLE for k in key) else None
+    return index % steps if type(index) is int and all(k == WHOLE for k in key) else None
