@@ -26,6 +26,9 @@ LONG = 200  # from this many steps on, `ends_only` saves more time than it costs
 class Opened:
     """The twins have the recorded values and the names, and no hooks."""
 
+    @switched("grad", True)
+    @switched("anomaly", False)
+    @np.errstate(all="ignore")
     def __init__(self, outputs: Sequence[Tensor], rewriter: Rewriter | None = None) -> None:
         self._twins: dict[Hashable, Tensor] = {}
         self._rewriter = rewriter
@@ -54,9 +57,8 @@ class Opened:
         program = node.settings["function"].program if node.op is call_op else None
         # A scan with a `batch` is part of a derivative, which nobody wrote.
         if program and not any(each.get("batch") for each in program.instructions):
-            with switched("grad", True), switched("named", []), switched("anomaly", False):
-                with np.errstate(all="ignore"):
-                    return [*program(*inputs, rewriter=self._rewriter)]
+            with switched("named", []):  # so that ops which need no gradient leave nodes too
+                return [*program(*inputs, rewriter=self._rewriter)]
         settings = self._moved(node.settings) if node.op is loop_end else node.settings
         twin = Node(node.op, inputs, node.values, settings, node.result, node.needs_grad)
         return outputs_of(twin)
@@ -68,10 +70,10 @@ class Opened:
             return self._starts[bisect.bisect_left(self._recorded, since, key=serial_of)]
 
         def moved(record: StepRecord) -> StepRecord:
-            parts = record.state, record.x, record.new_state, record.y
-            state, x, new_state, y = ([*map(self.twin, part)] for part in parts)
-            named = [(name, self.twin(value)) for name, value in record.named]
-            return StepRecord(record.time, start(record.since), state, x, new_state, y, named)
+            parts = record.carried, record.state, record.x, record.new_state, record.y
+            twins: list[Any] = [[*map(self.twin, part)] for part in parts]
+            twins.append([(name, self.twin(value)) for name, value in record.named])
+            return StepRecord(record.time, start(record.since), *twins)
 
         return facts | {
             "since": start(facts["since"]),
@@ -104,9 +106,13 @@ def ends_only(instruction: Instruction, operands: list[Value]) -> Value:
             results = compile_scans(middle, states + [x[3:-3] for x in xs] + constants + left)
         else:
             results = stretch(scan, states + xs + constants + lengths, start, stop, steps=steps)
-            records += [replace(r, time=start + r.time) for r in results[0].node.settings["records"]]
+            records += [
+                replace(r, time=start + r.time) for r in results[0].node.settings["records"]
+            ]
         states, made, _ = scan.made(results)
         ys.append(made)
     facts = {"since": since, "given": given, "records": records, "reverse": scan.reverse}
     rows = np.asarray(ops.detach(lengths[0])) if lengths else None
-    return loop_end(*states, *map(ops.concat, zip(*ys[::order])), steps=steps, lengths=rows, **facts)
+    return loop_end(
+        *states, *map(ops.concat, zip(*ys[::order])), steps=steps, lengths=rows, **facts
+    )

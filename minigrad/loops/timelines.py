@@ -97,7 +97,7 @@ class Timeline:
         if not 0 <= k <= t <= self.steps:
             raise ValueError(f"expected 0 <= k <= t <= {self.steps}, got k={k} and t={t}")
         part, records = self.states.index(name), self._records
-        carried = [*(record.state[part] for record in records), self._loop.final[part]]
+        carried = [*(record.carried[part] for record in records), self._loop.final[part]]
         end, lengths = carried[t], self.lengths
         batch = end.shape[:1] if end.ndim > 1 or lengths is not None else ()
         rows, n = math.prod(batch), math.prod(end.shape[len(batch) :])

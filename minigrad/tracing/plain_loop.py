@@ -24,6 +24,7 @@ class StepRecord:
 
     time: int
     since: int
+    carried: Sequence[Tensor]  # the same as `state`, but in the rows that have ended
     state: Sequence[Tensor]
     x: Sequence[Tensor]
     new_state: Sequence[Tensor] = ()
@@ -79,14 +80,12 @@ class PlainLoop:
     def enter(self) -> list[Tensor]:
         """The arguments of the next step."""
         x = [sequence[self.time] for sequence in self.slices]
-        state = self.state
+        # Nodes of their own: one tensor may start several states, or pass through a step unchanged.
+        state = self.state = [ops.identity(part) for part in self.state]
         if self.lengths is not None and self.records and self.time >= self.lengths.min():
             live = self.time < self.lengths
             state = restarted(live, state, self.first) if self.rows_are_apart else state
-        # Nodes of their own: one tensor may start several states, or pass through a step unchanged.
-        state = [ops.identity(part) for part in state]
-        self.state = state if self.lengths is None else self.state
-        self.record = StepRecord(self.time, next(serials), state, x)
+        self.record = StepRecord(self.time, next(serials), self.state, state, x)
         mode.named = self.record.named
         return [*state, *x]
 
@@ -110,8 +109,8 @@ class PlainLoop:
         in_order = self.ys[::-1] if self.reverse else self.ys
         results = [*self.state, *map(ops.stack, zip(*in_order))]
         facts = {"steps": self.steps, "reverse": self.reverse, "lengths": self.lengths}
-        facts |= {"since": self.since, "given": [*self.first, *self.xs], "records": self.records}
-        return loop_end(*results, **facts) if results else ()
+        marks = {"since": self.since, "given": [*self.first, *self.xs], "records": self.records}
+        return loop_end(*results, **facts, **marks) if results else ()
 
 
 # What `lengths` mean. A finished row's results are dropped, but a NaN among them would still spoil

@@ -143,7 +143,9 @@ def test_jacobian_of_rows_that_are_coupled(either_loop):
 def test_jacobian_of_a_single_vector_is_the_power_of_w(either_loop):
     W = parameter(N, N)
     final, _ = mg.scan(lambda S, x: ((W @ S).named("S"), None), np.ones(N), steps=4)
-    assert_allclose(mg.timelines(final)[0].jacobian("S", 0, 3), np.linalg.matrix_power(W.numpy(), 3))
+    assert_allclose(
+        mg.timelines(final)[0].jacobian("S", 0, 3), np.linalg.matrix_power(W.numpy(), 3)
+    )
 
 
 def test_a_weight_reached_through_its_transpose_and_used_outside(either_loop):
@@ -239,12 +241,9 @@ def test_a_loss_that_also_uses_tensors_that_escaped():
     assert_array_equal(line.terms(w), [5 + 1, 3 + 3, 1 + 5])
 
 
-def test_a_scan_inside_a_step():
+def test_a_scan_inside_a_step(either_loop):
     w = mg.tensor(0.9, True)
-    with pytest.warns(mg.PlainLoopWarning):
-        final, _ = mg.scan(
-            lambda S, x: mg.scan(lambda u, _: (w * u, None), S, steps=2), 1.0, steps=3
-        )
+    final, _ = mg.scan(lambda S, x: mg.scan(lambda u, _: (w * u, None), S, steps=2), 1.0, steps=3)
     assert_allclose(mg.timelines(final)[-1].terms(w), [2 * 0.9**5] * 3)
 
 

@@ -12,8 +12,8 @@ import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from minigrad.viz.figures.layout.placing import Cell
 from minigrad.loops.finding import Irregular
+from minigrad.viz.figures.layout.placing import Cell
 from minigrad.viz.figures.parts import Part
 
 Point = tuple[float, float]

@@ -11,6 +11,7 @@ import numpy as np
 from minigrad import ops
 from minigrad.graph import Node, history
 from minigrad.loops.finding import Irregular, Loop, all_same
+from minigrad.loops.opening import outputs_of
 from minigrad.tensors import Tensor, Value
 from minigrad.tracing.plain_loop import loop_end
 from minigrad.viz.figures.parts import (
@@ -125,7 +126,9 @@ class Reader:
             state.origin = self._source(first)
             self.panel.states.append(state)
             if end.op is loop_end:
-                self.found_step((end, i), state.after.inputs[0], 0 if loop.reverse else self.steps - 1)
+                self.found_step(
+                    (end, i), state.after.inputs[0], 0 if loop.reverse else self.steps - 1
+                )
         for i, slot in enumerate(ys if end.op is loop_end else (), len(states)):
             self.found_sequence((end, i), drawable(parts[slot]), Time())
 
@@ -245,6 +248,8 @@ class Reader:
     def _each_step(
         self, node: Node, time: Time, times: list[Time | None], depth: int = 0
     ) -> Sequence[Part]:
+        if _masks_nothing(node):
+            return [self.sequence(node.inputs[1], node.values[1], time, depth=depth)]
         inputs = [
             self.sequence(x, value, its, depth=depth) if its else self.constant(x, value)
             for x, value, its in zip(node.inputs, node.values, times)
@@ -252,8 +257,9 @@ class Reader:
         return inputs if stepwise.moves_only_time(node, time) else self._apply(node, inputs, time)
 
     def _apply(self, node: Node, inputs: list[Part], time: Time | None) -> Sequence[Part]:
-        made = node.outputs() if type(node.result) is tuple else [node.outputs()]
-        results = [self._part("op", x, x.numpy(), time) for x in made]
+        results = [self._part("op", x, x.numpy(), time) for x in outputs_of(node)]
+        if _is_mean(node) and inputs[0].op == "sum":
+            return applied(ops.mean_op, inputs[0].settings, inputs[0].inputs, results)
         return applied(node.op, node.settings, inputs, results)
 
     def _in_tail(self, found: Found) -> Part:
@@ -302,6 +308,24 @@ class Reader:
             found == Found(state.after.inputs[0], step=0 if state.reverse else self.steps - 1)
             for state in self.panel.states
         )
+
+
+# cross_entropy leaves out the targets that it is to ignore, even if there are none.
+
+
+def _masks_nothing(node: Node) -> bool:
+    return (
+        node.op is ops.where
+        and node.result.shape == np.shape(node.values[1])
+        and bool(np.all(node.values[0]))
+    )
+
+
+def _is_mean(node: Node) -> bool:
+    total = getattr(node.inputs[0], "node", None) if node.op is ops.divide else None
+    if not total or total.op is not ops.sum_op or needs_gradient(node.inputs[1]):
+        return False
+    return np.array_equal(node.values[1] * total.result.size, total.values[0].size)
 
 
 def _held(x: Value) -> Value:
