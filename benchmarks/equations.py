@@ -121,6 +121,33 @@ def summary(loss, *gradients):
     return [float(loss), float(squares) ** 0.5]
 
 
+def norms(result, *gradients):
+    """One for each array. A gradient that should be 0 is only rounding, so they have a floor."""
+    first, *rest = (float(np.linalg.norm(np.asarray(a, float))) for a in (result, *gradients))
+    return [first, *(norm + 1e-3 * max(rest) for norm in rest)]
+
+
+def learning(run):
+    """A trial of an update that returns its loss. How fast that falls checks the optimizer too."""
+
+    def check(first):
+        later = [float(run()) for _ in range(4)]
+        return [float(first), float(first) - later[-1]]
+
+    return Trial(run, check)
+
+
+OUTPUTS, RATE = 10, 1e-3
+
+
+def regression_data(row):
+    """For an update: the head's weight and bias, and the targets."""
+    rng = np.random.default_rng(1)
+    shapes = (OUTPUTS, row.hidden), (OUTPUTS,)
+    head = [(rng.normal(size=shape) * 0.1).astype(np.float32) for shape in shapes]
+    return head, 1 + rng.standard_normal((row.steps, row.batch, OUTPUTS), np.float32)
+
+
 EMBEDDING = 32
 
 
@@ -128,6 +155,7 @@ def language_data(row):
     """For a row whose `inputs` is the vocabulary: the LSTM's row, the other weights, the tokens."""
     rng = np.random.default_rng(1)
     shapes = (row.inputs, EMBEDDING), (row.inputs, row.hidden), (row.inputs,)
-    weights = [(rng.normal(size=shape) * 0.1).astype(np.float32) for shape in shapes]
+    scales = 1, 0.1, 0.01  # so that the likeliest token depends on those before it
+    weights = [rng.normal(0, *pair).astype(np.float32) for pair in zip(scales, shapes)]
     tokens = rng.integers(0, row.inputs, (row.steps + 1, row.batch))
     return row._replace(inputs=EMBEDDING), weights, tokens

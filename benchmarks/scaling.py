@@ -48,9 +48,8 @@ def memory_over_updates():
         steps, batch = rng.integers(5, 200), rng.integers(1, 65)
         lengths = rng.integers(1, steps + 1, batch) if update % 2 else None
         optimizer.zero_grad()
-        lstm(rng.standard_normal((steps, batch, 16), np.float32), lengths=lengths)[
-            0
-        ].sum().backward()
+        x = rng.standard_normal((steps, batch, 16), np.float32)
+        lstm(x, lengths=lengths)[0].sum().backward()
         optimizer.step()
         if update in (1000, 5000):
             yield megabytes("VmRSS")

@@ -1,4 +1,4 @@
-"""Times one library on some rows, in a process of its own. Reads and writes JSON."""
+"""Times one library on some rows, in a process of its own. Prints a line of JSON for each."""
 
 import importlib
 import json
@@ -6,6 +6,8 @@ import os
 import statistics
 import sys
 import time
+import traceback
+import warnings
 from pathlib import Path
 
 from equations import Row
@@ -36,10 +38,28 @@ def measure(trial, seconds):
     return {"time": median, "first": first - median, "megabytes": peak, "check": check}
 
 
+def maker(library, kind):
+    """The function from a row to its trial."""
+    return getattr(importlib.import_module(f"contenders.with_{library}"), kind)
+
+
+def attempt(make, row, seconds):
+    """The measurement with its warnings, or else what went wrong."""
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            result = measure(make(row), seconds)
+    except Exception as error:
+        traceback.print_exc()
+        return {"error": f"{type(error).__name__}: {error}".splitlines()[0]}
+    return result | {"warnings": sorted({str(warning.message) for warning in caught})}
+
+
 if __name__ == "__main__":
-    library, kind, threads, seconds, rows = json.load(sys.stdin)
+    library, kind, threads, seconds, rows = json.loads(sys.argv[1])
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])  # JAX has no other switch
-    make = getattr(importlib.import_module(f"contenders.with_{library}"), kind)
+    results, sys.stdout = sys.stdout, sys.stderr  # whatever a library prints is no result
+    make = maker(library, kind)
     if not seconds:  # memory is wanted, and loading a library's own code should not count
         make(Row(rows[0][0], 2, 2, 2, 2)).run()
-    json.dump([measure(make(Row(*row)), seconds) for row in rows], sys.stdout)
+    for row in rows:
+        print(json.dumps(attempt(make, Row(*row), seconds)), file=results, flush=True)

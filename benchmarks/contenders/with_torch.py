@@ -3,7 +3,8 @@
 from types import SimpleNamespace
 
 import torch
-from equations import CELLS, Trial, language_data, summary
+from equations import CELLS, RATE, Trial, language_data, learning, regression_data, summary
+from torch.nn import functional
 
 xp = SimpleNamespace(
     sigmoid=torch.sigmoid,
@@ -58,41 +59,57 @@ def loop(row):
     return own_cell(row, in_step=True)
 
 
+jit_loop = loop
+
+
 def inference(row):
     model, x = torch_layer(row).eval(), torch.tensor(row.data()[1])
     run = torch.inference_mode()(lambda: model(x)[0])
     return Trial(run, lambda y: summary((y**2).mean()))
 
 
-def stream(row):
-    cell, xs = torch.nn.LSTMCell(row.inputs, row.hidden), torch.tensor(row.data()[1])
-    cell.load_state_dict({key[:-3]: torch.tensor(a) for key, a in row.torch_state().items()})
+def _updating(loss_of, optimizer_class, lstm, others):
+    lstm.bias_hh_l0.requires_grad = False  # the others have one bias for each gate
+    parameters = [p for p in [*lstm.parameters(), *others] if p.requires_grad]
+    optimizer = optimizer_class(parameters, RATE, fused=True)
 
-    @torch.inference_mode()
     def run():
-        state = None
-        for x in xs:
-            state = cell(x, state)
-        return state[0]
+        optimizer.zero_grad()
+        loss = loss_of()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+        optimizer.step()
+        return loss.item()
 
-    return Trial(run, lambda y: summary((y**2).mean()))
+    return learning(run)
+
+
+def update(row, decorate=lambda function: function):
+    weights, y = regression_data(row)
+    lstm, x, y = torch_layer(row), torch.tensor(row.data()[1]), torch.tensor(y)
+    head = [torch.tensor(array, requires_grad=True) for array in weights]
+
+    @decorate
+    def loss():
+        return functional.mse_loss(functional.linear(lstm(x)[0], *head), y)
+
+    return _updating(loss, torch.optim.Adam, lstm, head)
+
+
+def bfloat16(row):
+    if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        raise RuntimeError("its LSTM does not run in bfloat16 on this processor")
+    return update(row, torch.autocast("cpu", torch.bfloat16))
 
 
 def language(row):
     inner, weights, tokens = language_data(row)
     lstm, tokens = torch_layer(inner), torch.tensor(tokens)
-    table, weight, bias = (torch.tensor(array, requires_grad=True) for array in weights)
-    parameters = [table, weight, bias, *lstm.parameters()]
-    optimizer, functional = torch.optim.AdamW(parameters, 1e-4, fused=True), torch.nn.functional
+    table, *head = (torch.tensor(array, requires_grad=True) for array in weights)
 
-    def run():
-        optimizer.zero_grad()
+    def loss():
         y, _ = lstm(functional.embedding(tokens[:-1], table))
-        logits = functional.linear(y.flatten(0, 1), weight, bias)
-        loss = functional.cross_entropy(logits, tokens[1:].flatten())
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(parameters, 1.0)
-        optimizer.step()
-        return loss
+        logits = functional.linear(y.flatten(0, 1), *head)
+        return functional.cross_entropy(logits, tokens[1:].flatten())
 
-    return Trial(run, lambda loss: summary(loss.item(), *(p.grad for p in parameters)))
+    return _updating(loss, torch.optim.AdamW, lstm, [table, *head])
