@@ -177,6 +177,9 @@ class Trace:
                 return custom.opened(op, inputs, settings)
             results = _infer(op, fixed, *[specs[slot] for slot in slots])
         except CannotTrace as error:
+            if type(op) is CustomOp and not mode.grad and Tracer not in map(type, inputs):
+                values = [x.numpy() if isinstance(x, Tensor) else x for x in inputs]
+                return Tensor(op(*values, **settings))  # of weights alone, so it is a constant
             self.abandon(f"{op.name} {error}")
             return op(*inputs, **settings)
         except Exception:  # the inputs are at fault, and running the op says how
