@@ -14,7 +14,7 @@ from minigrad.models.ready.options import CellKind
 from minigrad.models.ready.reading import items
 from minigrad.models.ready.summary import Sequences, SummaryModel
 from minigrad.models.ready.training import FitOptions, Task
-from minigrad.tensors import Array
+from minigrad.tensors import Array, Value
 
 
 class SequenceClassifier(SummaryModel):
@@ -67,7 +67,10 @@ class SequenceClassifier(SummaryModel):
 
     def predict_proba(self, sequences: Sequences) -> Array:
         """The probability of each of `classes`: (sequences, classes)."""
-        return np.asarray(mg.softmax(self._outputs(self._encode(sequences))))
+        return np.asarray(self._decode(self._outputs(self._encode(sequences))))
+
+    def _decode(self, outputs: Value) -> Value:
+        return mg.softmax(outputs)
 
     def predict(self, sequences: Sequences) -> Array:
         """The likeliest label of each sequence."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from minigrad.tensors import Array
+from minigrad.tensors import Array, Value
 
 UNBOUNDED = sys.float_info.max  # JSON has no infinity
 
@@ -74,12 +74,12 @@ class Scale(NamedTuple):
         low, high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
         return self._replace(low=tuple(low.tolist()), high=tuple(high.tolist()))
 
-    def encode(self, rows: Array) -> Array:
-        known = (self.low <= rows) & (rows <= self.high)
-        return np.where(known, (rows - self.mean) / self.spread, 0)
+    def encode(self, rows: Value) -> Value:
+        stray = (rows < self.low) | (rows > self.high)
+        return np.where(stray, 0, (rows - self.mean) / self.spread)
 
-    def decode(self, rows: Array) -> Array:
-        return np.asarray(np.clip(rows * self.spread + self.mean, self.low, self.high))
+    def decode(self, rows: Value) -> Value:
+        return np.clip(rows * self.spread + self.mean, self.low, self.high)
 
 
 @np.errstate(over="ignore")

@@ -65,9 +65,9 @@ class LanguageModel(ReadyModel):
         size = len(self.vocabulary)
         self._build_network(self.settings["embedding_size"], size, size, **defaults)
 
-    def forward(self, ids: Value, state: Any = None) -> tuple[Value, Any]:
+    def forward(self, ids: Value, state: Any = None, lengths: Value = None) -> tuple[Value, Any]:
         """From token numbers (steps, batch) to logits (steps, batch, vocabulary), and the state."""
-        y, state = self.recurrent(self.embedding(ids), state)
+        y, state = self.recurrent(self.embedding(ids), state, lengths)
         return self.head(self.head_dropout(y)), state
 
     def fit(self, text: Text, **options: Any) -> Self:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Self
 
@@ -15,7 +16,7 @@ from minigrad.models.ready.options import CellKind
 from minigrad.models.ready.reading import column_names, numbers
 from minigrad.models.ready.summary import Sequences, SummaryModel
 from minigrad.models.ready.training import FitOptions, Task
-from minigrad.tensors import Array
+from minigrad.tensors import Array, Value
 
 
 class SequenceRegressor(SummaryModel):
@@ -112,10 +113,10 @@ class SequenceRegressor(SummaryModel):
         """Each sequence's target or, after `fit(series)`, the value that comes next in each."""
         self.require_fitted()
         if not self.of_series:
-            outputs = self._outputs(self._encode(sequences))
-            return self._as_given(self.facts["target_scale"].decode(outputs))
+            return np.asarray(self._decode(self._outputs(self._encode(sequences))))
         histories, window = self._histories(self._listed(sequences)), self.settings["window"]
-        return self._as_given(self._next(np.stack([rows[-window:] for rows in histories])))
+        windows = np.stack([rows[-window:] for rows in histories])
+        return np.asarray(self._as_given(self._next(windows, self._outputs)))
 
     def forecast(self, history: Sequences, steps: int = 1) -> Array:
         """The next `steps` values after `history`, each predicted from the predictions before."""
@@ -126,15 +127,15 @@ class SequenceRegressor(SummaryModel):
         (rows,), window = self._histories([history]), self.settings["window"]
         rows = np.pad(rows[-window:], ((0, steps), (0, 0)))
         for t in range(steps):
-            rows[t + window] = self._next(rows[None, t : t + window])[0]
-        return self._as_given(rows[window:])
+            rows[t + window] = self._next(rows[None, t : t + window], self._outputs)[0]
+        return np.asarray(self._as_given(rows[window:]))
 
     def score(self, data: Sequences, targets: Sequences | None = None) -> float:
         """R², averaged over the outputs. On a series, each value is predicted from its window."""
         self.require_fitted()
         if targets is None:
             windows, true = self._windows(data)
-            predicted = self._next(windows)
+            predicted = self._next(windows, self._outputs)
         else:
             true = self._targets(targets)
             self._listed(data, true)
@@ -143,13 +144,22 @@ class SequenceRegressor(SummaryModel):
         steady = np.ptp(true, axis=0) == 0  # which scores 1 if it is met, and else 0
         return float(1 - np.divide(error, variance, out=np.sign(error), where=~steady).mean())
 
-    def _next(self, windows: Array) -> Array:
+    def answer(self, x: Value, state: Any = None, lengths: Value = None) -> tuple[Value, Any]:
+        if not self.of_series:
+            return super().answer(x, state, lengths)
+        windows = x[:, np.arange(-self.settings["window"], 0)].astype(float)
+        return self._as_given(self._next(windows, lambda rows: self(rows.swapaxes(0, 1)))), None
+
+    def _decode(self, outputs: Value) -> Value:
+        return self._as_given(self.facts["target_scale"].decode(outputs))
+
+    def _next(self, windows: Value, network: Callable[[Value], Value]) -> Value:
         """From (batch, window, features) to (batch, features)."""
         levels = windows.mean(axis=1)
-        outputs = self._outputs(self.facts["scale"].encode(windows - levels[:, None]))
-        return np.asarray(levels + self.facts["target_scale"].decode(outputs))
+        outputs = network(self.facts["scale"].encode(windows - levels[:, None]))
+        return levels + self.facts["target_scale"].decode(outputs)
 
-    def _as_given(self, rows: Array) -> Array:
+    def _as_given(self, rows: Value) -> Value:
         return rows[:, 0] if self.scalar else rows
 
 

@@ -27,12 +27,27 @@ class SummaryModel(ReadyModel):
 
     def forward(self, x: Value, lengths: Array | None = None) -> Value:
         """From encoded sequences (steps, batch, ...) to the head's outputs (batch, outputs)."""
-        y, _ = self.recurrent(self.embedding(x) if self.embedding else x, lengths=lengths)
+        return self._read(x, None, lengths)[0]
+
+    def _read(self, x: Value, state: Any, lengths: Value) -> tuple[Value, Any]:
+        y, state = self.recurrent(self.embedding(x) if self.embedding else x, state, lengths)
         summary = y[-1] if lengths is None else y[lengths - 1, np.arange(len(lengths))]
         if self.recurrent.bidirectional:  # the backward direction has read everything at step 0
             half = y.shape[-1] // 2
             summary = mg.concat([summary[:, :half], y[0, :, half:]], -1)
-        return self.head(self.head_dropout(summary))
+        return self.head(self.head_dropout(summary)), state
+
+    def answer(self, x: Value, state: Any = None, lengths: Value = None) -> tuple[Value, Any]:
+        """The prediction and the last state, in ops, for token numbers or unscaled measurements
+        of shape (batch, steps, ...).
+        """
+        x = x if self.embedding else self.facts["scale"].encode(x)
+        outputs, state = self._read(x.swapaxes(0, 1), state, lengths)
+        return self._decode(outputs), state
+
+    def _decode(self, outputs: Value) -> Value:
+        """From the head's outputs to the prediction."""
+        raise NotImplementedError
 
     def _build_reader(self, outputs: int) -> None:
         if "tokens" in self.facts:
