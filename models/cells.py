@@ -5,6 +5,8 @@ Rows are the batch, so the textbook's W [h, x] reads `hx @ W.T`. Without biases,
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -60,6 +62,12 @@ class Cell(Module):
         parts, nesting = flatten(state)
         parts = [p.astype(x.dtype) if p.dtype.kind == x.dtype.kind == "f" else p for p in parts]
         return self.step(unflatten(parts, nesting), x)[0]
+
+    def _repr_latex_(self) -> str | None:
+        """In a notebook, a cell shows its equations. Only then is the layer above loaded."""
+        with contextlib.suppress(ValueError, NotImplementedError):
+            return str(importlib.import_module("minigrad.viz").equations(self)._repr_latex_())
+        return None
 
     def torch_state(self) -> dict[str, Array]:
         """The weights under the keys of PyTorch's cell of this kind, such as weight_ih."""

@@ -3,13 +3,24 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from minigrad.viz.equations import Equations, equations
 from minigrad.viz.figures.drawing import draw
 from minigrad.viz.figures.figure import Figure
 
 if TYPE_CHECKING:
     from minigrad.viz.charts import Chart, bptt_terms, gates, gradient_flow, training_curves
 
-__all__ = ["Chart", "Figure", "bptt_terms", "draw", "gates", "gradient_flow", "training_curves"]
+__all__ = [
+    "Chart",
+    "Equations",
+    "Figure",
+    "bptt_terms",
+    "draw",
+    "equations",
+    "gates",
+    "gradient_flow",
+    "training_curves",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import minigrad as mg
 
-COMMANDS = ["tour", "draw", "train", "sample"]  # the names of the modules, in the order of --help
+COMMANDS = ["tour", "draw", "equations", "train", "sample"]  # modules, in the order of --help
 
 
 def main(argv: Sequence[str] | None = None) -> int:

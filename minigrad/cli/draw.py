@@ -26,7 +26,7 @@ def add_to(commands: Any) -> None:
     summary = "draw a recurrent network, unrolled through time"
     parser = commands.add_parser("draw", help=summary, description=summary)
     add = parser.add_argument
-    add("what", help="rnn, lstm, gru, a saved model's file, or your own cell as file.py:Name")
+    add_what(parser)
     add("-o", "--output", metavar="FILE", help="an .svg, .png, .pdf or .dot file (NAME.svg)")
     add("--steps", type=int, default=3, help="how many steps to run (3)")
     add("--most-steps", type=int, default=6, metavar="N", help="elide a longer run than this (6)")
@@ -36,31 +36,22 @@ def add_to(commands: Any) -> None:
     cells("--layers", type=int, default=1, help="how many layers to stack (1)")
     cells("--bidirectional", action="store_true", help="run each layer both ways")
     cells("--loss", action="store_true", help="add a linear head and a squared loss to each step")
-    cells("--input-size", type=int, default=3, metavar="N", help="the width of x (3)")
-    cells("--hidden-size", type=int, default=4, metavar="N", help="the width of the state (4)")
     parser.set_defaults(run=run)
+
+
+def add_what(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("what", help="rnn, lstm, gru, a saved model's file, or your own cell as file.py:Name")
+    add("--input-size", type=int, default=3, metavar="N", help="the width of a cell's x (3)")
+    add("--hidden-size", type=int, default=4, metavar="N", help="the width of a cell's state (4)")
 
 
 def run(arguments: argparse.Namespace) -> None:
     from minigrad import viz
-    from minigrad.models.ready.options import CELLS
 
-    what = arguments.what
-    for name, most in MOST.items():
-        check_range(f"--{name.replace('_', '-')}", getattr(arguments, name), 1, most)
     if arguments.output:
         check_writable(arguments.output)
-    mg.manual_seed(0)
-    file, _, name = what.rpartition(":")
-    if what.lower() in CELLS:
-        name, output = what.lower(), _run_cell(CELLS[what.lower()], arguments)
-    elif file.endswith(".py"):
-        with _running(Path(file)):
-            output = _run_cell(_own_cell(Path(file), name), arguments)
-    elif Path(what).is_file() and not what.endswith(".py"):
-        name, output = Path(what).stem, _run_model(what, arguments)
-    else:
-        raise ValueError(f"expected rnn, lstm, gru, a model's file or file.py:Name, not {what!r}")
+    name, output = run_what(arguments)
     if arguments.gradients and output.ndim == 3:
         output = output[-1]
 
@@ -68,6 +59,25 @@ def run(arguments: argparse.Namespace) -> None:
     most = arguments.most_steps
     viz.draw(output, arguments.gradients, arguments.detail, most_steps=most).save(path)
     print(f"wrote {path}")
+
+
+def run_what(arguments: argparse.Namespace) -> tuple[str, Value]:
+    """The name of the cell or model that was asked for, and its output on made-up inputs."""
+    from minigrad.models.ready.options import CELLS
+
+    what = arguments.what
+    for name, most in MOST.items():
+        check_range(f"--{name.replace('_', '-')}", getattr(arguments, name), 1, most)
+    mg.manual_seed(0)
+    file, _, name = what.rpartition(":")
+    if what.lower() in CELLS:
+        return what.lower(), _run_cell(CELLS[what.lower()], arguments)
+    if file.endswith(".py"):
+        with _running(Path(file)):
+            return name, _run_cell(_own_cell(Path(file), name), arguments)
+    if Path(what).is_file() and not what.endswith(".py"):
+        return Path(what).stem, _run_model(what, arguments)
+    raise ValueError(f"expected rnn, lstm, gru, a model's file or file.py:Name, not {what!r}")
 
 
 def _noise(*shape: int) -> Value:
