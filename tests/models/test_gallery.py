@@ -39,7 +39,8 @@ def build(file):
         return lambda x: decoder(x.swapaxes(0, 1), TOKENS)[0], decoder.parameters()
     name, options = CELLS[file]
     model = layer(file, name, **options)
-    return lambda x: model(8 * x)[0], model.parameters()
+    gain = 8 if file == "spiking" else 1  # enough to fire
+    return lambda x: model(gain * x)[0], model.parameters()
 
 
 CELLS = {
