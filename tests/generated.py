@@ -179,12 +179,16 @@ def assert_loops_agree(results, dtype=np.float64):
     """`results()` gives the same list of arrays compiled and as the plain loop."""
     compiled = results()
     with mg.eager():
-        plain = results()
-    tolerance = 2e-4 if dtype == np.float32 else 1e-10
-    for got, expected in zip(compiled, plain, strict=True):
+        assert_close(compiled, results(), dtype)
+
+
+def assert_close(results, references, dtype=np.float64):
+    """Each array is close, relative to its largest element or to the rounding of a sum near 1."""
+    tolerance, rounding = (2e-4, 1e-5) if dtype == np.float32 else (1e-10, 1e-14)
+    for got, expected in zip(results, references, strict=True):
         if got is None or expected is None:  # no gradient, or one of zeros
             assert not np.any(got) and not np.any(expected)
             continue
         assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
-        scale = 1 + np.abs(expected[np.isfinite(expected)], dtype=float).max(initial=0)
-        np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance * scale)
+        scale = np.abs(expected[np.isfinite(expected)], dtype=float).max(initial=0)
+        np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance * scale + rounding)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from generated import MOVES, GeneratedCell, assert_loops_agree, cells
+from generated import MOVES, GeneratedCell, assert_close, assert_loops_agree, cells
 from hypothesis import given
 
 import minigrad as mg
@@ -17,6 +17,24 @@ def test_generated_cells(cell):
 @pytest.mark.parametrize("move", MOVES)
 def test_each_move_with_batch_equal_to_width(move):
     assert_loops_agree(GeneratedCell(((move, 1, 0),), width=11, batch=11).results)
+
+
+@pytest.mark.parametrize(("dtype", "steps"), [(np.float32, 50), (np.float64, 400)])
+def test_gradients_that_vanish_keep_their_digits(dtype, steps):
+    """Each step's gradient is compared relative to its own size."""
+
+    def gradients():
+        rng = np.random.default_rng(0)
+        W, U = (rng.normal(size=(2, 5, 5)) / 8).astype(dtype)
+        xs = mg.tensor(rng.normal(size=(steps, 3, 5)), True, dtype)
+        step = lambda h, x: (mg.sigmoid(x @ U) * h + mg.tanh(h @ W + x) / 4, None)  # noqa: E731
+        return mg.grad(mg.scan(step, np.ones((3, 5), dtype), xs)[0].sum(), xs).numpy()
+
+    with mg.eager():
+        plain = gradients()
+    sizes = abs(plain).max((1, 2), keepdims=True)
+    assert 0 < sizes[0] < 1e-13
+    assert_close([gradients() / sizes], [plain / sizes], dtype)
 
 
 # From a table (3, 3, 3), integers (3, 2) and floats (3, 3), to something that adds to h (3, 3).

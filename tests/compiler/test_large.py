@@ -1,5 +1,7 @@
 """Large products, losses and updates take native code, and give what NumPy gives."""
 
+import operator
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -7,8 +9,28 @@ from hypothesis import strategies as st
 
 import minigrad as mg
 from minigrad.compiler import large
+from minigrad.compiler.runtime.kernel import Kernel
 
 sizes = st.sampled_from([1, 3, 8, 13, 16, 65, 200, 530])
+
+
+@pytest.fixture
+def native_calls(monkeypatch):
+    calls, real_call = [], Kernel.__call__
+    monkeypatch.setattr(Kernel, "__call__", lambda *given: calls.append(1) or real_call(*given))
+    return calls
+
+
+def native_matmul(a, b):
+    return large.run(operator.matmul, a, b, size=large.LARGE)
+
+
+def test_only_a_large_product_is_native(native_calls):
+    assert (mg.tensor(np.ones((8, 8))) @ np.ones((8, 8))).numpy().min() == 8
+    assert not native_calls
+    assert (mg.tensor(np.ones((128, 128))) @ np.ones((128, 128))).numpy().min() == 128
+    assert native_matmul(np.ones((1, 1)), np.ones((1, 1))) == 1
+    assert len(native_calls) == 2
 
 
 @given(sizes, sizes, sizes, st.sampled_from("CFS"), st.sampled_from("CFS"), st.sampled_from("fd"))
@@ -18,7 +40,7 @@ def test_matmul_in_any_layout(rows, depth, columns, a_order, b_order, dtype):
         return np.repeat(values, 2, 1)[::-1, ::2] if order == "S" else values.copy(order)
 
     a, b = matrix((rows, depth), a_order), matrix((depth, columns), b_order)
-    product = large.matmul(a, b)
+    product = native_matmul(a, b)
     assert product.dtype == dtype
     exact = a.astype(float) @ b.astype(float)
     np.testing.assert_allclose(product, exact, atol=8 * depth * np.finfo(dtype).eps)
@@ -26,7 +48,7 @@ def test_matmul_in_any_layout(rows, depth, columns, a_order, b_order, dtype):
 
 @pytest.mark.parametrize(("depth", "columns"), [(0, 5), (5, 0)])
 def test_matmul_of_nothing(depth, columns):
-    product = large.matmul(np.ones((8, depth)), np.ones((depth, columns)))
+    product = native_matmul(np.ones((8, depth)), np.ones((depth, columns)))
     assert np.array_equal(product, np.zeros((8, columns)))
 
 
@@ -36,7 +58,7 @@ def test_matmul_of_shapes_that_do_not_fit_is_an_error():
 
 
 @pytest.mark.parametrize("shape", [(7, 3000), (20, 30, 65)])
-def test_cross_entropy_is_the_same_small_and_large(shape, monkeypatch):
+def test_cross_entropy_is_the_same_small_and_large(shape, monkeypatch, native_calls):
     rng = np.random.default_rng(0)
     logits, labels = rng.normal(size=shape) * 30, rng.integers(0, shape[-1], shape[:-1])
     logits[..., 1], labels[labels == 1] = -np.inf, 0
@@ -48,13 +70,14 @@ def test_cross_entropy_is_the_same_small_and_large(shape, monkeypatch):
         return losses.numpy(), x.grad
 
     native = results()
-    monkeypatch.setattr(large, "LARGE_ARRAY", np.inf)
+    monkeypatch.setattr(large, "LARGE", np.inf)
     for got, expected in zip(native, results()):
         np.testing.assert_allclose(got, expected, rtol=1e-12, atol=1e-12)
+    assert len(native_calls) == 2
 
 
 @pytest.mark.parametrize("optimizer", [mg.optim.SGD, mg.optim.AdamW, mg.optim.RMSprop])
-def test_updates_have_the_same_bits_small_and_large(optimizer, monkeypatch):
+def test_updates_have_the_same_bits_small_and_large(optimizer, monkeypatch, native_calls):
     def trained():
         w = mg.tensor(np.random.default_rng(0).normal(size=(130, 150)), True, np.float32)
         updater = optimizer([w], lr=0.1)
@@ -65,5 +88,6 @@ def test_updates_have_the_same_bits_small_and_large(optimizer, monkeypatch):
         return w.numpy()
 
     native = trained()
-    monkeypatch.setattr(large, "LARGE_ARRAY", np.inf)
+    monkeypatch.setattr(large, "LARGE", np.inf)
     np.testing.assert_array_equal(native, trained())
+    assert len(native_calls) == 3

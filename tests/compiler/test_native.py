@@ -4,11 +4,13 @@ import dataclasses
 import multiprocessing
 import os
 import platform
+import signal
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import loky
 import numpy as np
 import pytest
 from generated import GeneratedCell, assert_loops_agree, cells
@@ -16,30 +18,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import minigrad as mg
-from minigrad import compiler, ops
-from minigrad.compiler import kernel, plan, run, schedule, workspace
-from minigrad.compiler.native import target
-from minigrad.compiler.native.functions import NATIVE
+from minigrad import ops
+from minigrad.compiler.llvm import driver, target
+from minigrad.compiler.llvm.functions import NATIVE
+from minigrad.compiler.runtime import kernel, memory, threads
+from minigrad.loops.compiled import compiled
 
 RICH = GeneratedCell((("joined", 0, 1), ("gates", 0, 1), ("normalised", 0, 0)), width=37, batch=7)
-
-
-@pytest.fixture
-def fresh_caches():
-    def clear():
-        for cache in compiler.plan_for, plan.kernel_for, schedule._remembered:
-            cache.cache_clear()
-
-    clear()
-    yield
-    clear()
-
-
-@pytest.fixture
-def threads(monkeypatch, fresh_caches):
-    """Three threads, for however little work."""
-    monkeypatch.setattr(schedule, "_chosen_threads", 3)
-    monkeypatch.setattr(schedule, "WORTH_THREADS", 1)
 
 
 def natively(op, *arrays, **settings):
@@ -48,7 +33,9 @@ def natively(op, *arrays, **settings):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("op", [mg.sigmoid, mg.tanh, mg.exp, mg.log, mg.log1p, mg.softplus])
+@pytest.mark.parametrize(
+    "op", [mg.sigmoid, mg.tanh, mg.exp, mg.expm1, mg.log, mg.log1p, mg.softplus]
+)
 @np.errstate(all="ignore")
 def test_functions_are_accurate_relative_to_their_result(op, dtype):
     info = np.finfo(dtype)
@@ -59,11 +46,10 @@ def test_functions_are_accurate_relative_to_their_result(op, dtype):
     np.testing.assert_allclose(natively(op, x), exact, rtol=4 * info.eps, atol=info.tiny)
 
 
-@pytest.mark.parametrize(
-    "op",
-    [op for op in NATIVE if op not in (ops.bitwise_and, ops.bitwise_or, ops.invert, ops.astype_op)],
-    ids=str,
-)
+ON_INTEGERS = ops.bitwise_and, ops.bitwise_or, ops.bitwise_xor, ops.right_shift, ops.invert
+
+
+@pytest.mark.parametrize("op", [op for op in NATIVE if op not in ON_INTEGERS], ids=str)
 @np.errstate(all="ignore")
 def test_nan_and_infinity_propagate_as_in_numpy(op):
     edges = np.float32([np.nan, np.inf, -np.inf, 0, 1, -1, 200, -200, 0.5])
@@ -83,40 +69,42 @@ def test_one_nan_in_a_row_reaches_its_reduction(fold):
 GUARD = 4096
 
 
-def guarded(array, fill):
+def guarded(array):
     """A copy of `array` with a guard zone on each side, and those zones."""
-    memory = np.full(array.nbytes + 2 * GUARD, fill, np.uint8)
-    inner = memory[GUARD:-GUARD].view(array.dtype).reshape(array.shape)
+    whole = np.full(array.nbytes + 2 * GUARD, 255, np.uint8)
+    inner = whole[GUARD:-GUARD].view(array.dtype).reshape(array.shape)
     inner[...] = array
-    return inner, (memory[:GUARD], memory[-GUARD:])
+    return inner, (whole[:GUARD], whole[-GUARD:])
 
 
 @given(cells(), st.sampled_from([1, 3]))
-def test_nothing_outside_the_buffers_is_touched(cell, threads):
+def test_nothing_outside_the_buffers_is_touched(cell, count):
     """All-ones bytes are NaN: reading a guard, or workspace that was never written, would show."""
-    zones, real_run = [], kernel.Kernel.run
+    zones, real_run = [], kernel.Call._run
 
-    def take(size):
-        memory, guards = guarded(np.full(size + workspace.SLACK, 255, np.uint8), 255)
-        zones.extend(guards)
-        return memory
-
-    def guarded_run(self, loop, order, saved, arrays):
-        copies = [guarded(array, 255) for array in arrays]
-        real_run(self, loop, order, saved, [copy for copy, _ in copies])
+    def guarded_run(self, table, arrays):
+        copies = [guarded(array) for array in arrays[:-2]]
+        real_run(self, table, (*(copy for copy, _ in copies), *arrays[-2:]))
         for array, (copy, guards) in zip(arrays, copies):
             zones.extend(guards)
             if array.tobytes() != copy.tobytes():
                 array[...] = copy
 
+    def take(size):
+        inner, guards = guarded(np.full(size + driver.SLACK, 255, np.uint8))
+        zones.extend(guards)
+        return inner
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(workspace, "take", take)
-        patch.setattr(workspace, "give_back", lambda memory: None)
-        patch.setattr(kernel.Kernel, "run", guarded_run)
-        patch.setattr(schedule, "_chosen_threads", threads)
-        patch.setattr(schedule, "WORTH_THREADS", 1)
+        patch.setattr(memory, "take", take)
+        patch.setattr(memory, "give_back", lambda _: None)
+        patch.setattr(kernel.Call, "_run", guarded_run)
+        patch.setattr(threads, "_chosen_threads", count)
+        patch.setattr(threads, "WORTH_THREADS", 1)
+        compiled.cache_clear()
         assert_loops_agree(cell.results, cell.dtype)
-    assert all((zone == 255).all() for zone in zones)
+    compiled.cache_clear()
+    assert zones and all((zone == 255).all() for zone in zones)
 
 
 @pytest.mark.parametrize(
@@ -128,33 +116,42 @@ def test_nothing_outside_the_buffers_is_touched(cell, threads):
         {"batch": 2, "steps": 3, "width": 530},  # deeper than one block
     ],
 )
-def test_threads_give_the_right_answer_and_the_same_bits_each_time(changes, threads):
+def test_threads_give_the_right_answer_and_the_same_bits_each_time(changes, three_threads):
     cell = dataclasses.replace(RICH, **changes)
     assert_loops_agree(cell.results)
     for a, b in zip(cell.results(), cell.results()):
         np.testing.assert_array_equal(a, b)
 
 
-def test_a_long_run_returns_to_python_often(monkeypatch):
-    calls, real_run = [], kernel.Kernel.run
-    monkeypatch.setattr(run, "SEGMENT_WORK", 100_000)
-    monkeypatch.setattr(kernel.Kernel, "run", lambda *given: calls.append(real_run(*given)))
-    cell = dataclasses.replace(RICH, steps=9, reverse=True, lengths=(0, 1, 2, 5, 7, 7, 3))
-    assert_loops_agree(cell.results)
-    assert len(calls) >= 8
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer")
+def test_a_signal_ends_a_run_that_would_take_minutes():
+    W = mg.tensor(np.eye(1000))
+
+    def run(steps):
+        return mg.scan(lambda h, _: (h @ W, None), np.ones((16, 1000)), steps=steps)[0].numpy()
+
+    run(300)
+    previous = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0.2)
+            run(1_000_000)
+    finally:
+        signal.signal(signal.SIGVTALRM, previous)
+    assert (run(2) == 1).all()
 
 
-def test_calls_from_several_python_threads(threads):
-    jobs = [dataclasses.replace(RICH, seed=seed, steps=30) for seed in range(4)] * 5
+def test_calls_from_several_python_threads(three_threads):
+    recipes = [dataclasses.replace(RICH, seed=seed, steps=30) for seed in range(4)] * 5
     with ThreadPoolExecutor(4) as pool:
-        together = list(pool.map(GeneratedCell.results, jobs))
-    for cell, results in zip(jobs, together):
+        together = list(pool.map(GeneratedCell.results, recipes))
+    for cell, results in zip(recipes, together):
         np.testing.assert_equal(results, cell.results())
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_forked_child(threads):
+def test_a_forked_child(three_threads):
     expected = RICH.results()
     assert any(thread.name.startswith("minigrad") for thread in threading.enumerate())
     with multiprocessing.get_context("fork").Pool(1) as pool:
@@ -164,7 +161,7 @@ def test_a_forked_child(threads):
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="runs x86 code")
 @pytest.mark.parametrize(("cpu", "features"), [("haswell", "+avx2"), ("x86-64", "")])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_older_x86_processors(cpu, features, dtype, threads, monkeypatch):
+def test_older_x86_processors(cpu, features, dtype, three_threads, monkeypatch):
     if features not in target.host().features:
         pytest.skip("this processor is older still")
     older = target.Target(target.host().triple, cpu, features)
@@ -173,20 +170,28 @@ def test_older_x86_processors(cpu, features, dtype, threads, monkeypatch):
     assert_loops_agree(dataclasses.replace(RICH, moves=moves, dtype=dtype).results, dtype)
 
 
-def test_aarch64_code_is_generated(fresh_caches, monkeypatch):
-    arm = target.Target("aarch64-unknown-linux-gnu", "generic", "+neon")
+def test_aarch64_code_is_generated(fresh_kernels, monkeypatch):
+    arm, modules = target.Target("aarch64-unknown-linux-gnu", "generic", "+neon"), []
+
+    class Engine:
+        def __init__(self, module, context):
+            modules.append(module)
+
+        get_function_address = close = detach = lambda *_: 1
+
     monkeypatch.setattr(target, "host", lambda: arm)
-    modules = []
-    monkeypatch.setattr(kernel.Kernel, "run", lambda _, loop, *rest: modules.append(loop.module))
+    monkeypatch.setattr(target, "_compiled", Engine)
+    monkeypatch.setattr(kernel.Call, "_run", lambda *_: None)
     with np.errstate(all="ignore"):
         dataclasses.replace(RICH, dtype=np.float32).results()
     for module in modules:
         modules += module.libraries.difference(modules)
     code = "".join(map(target.assembly, modules))
     assert "fmla\tv" in code and ".4s" in code
+    assert "isb" in code and "minigrad_yield" in code  # a thread that waits pauses, and yields
 
 
-def test_lengths_batch_sizes_and_numbers_share_one_kernel(fresh_caches):
+def test_lengths_batch_sizes_and_numbers_share_one_kernel(steps_run):
     w = mg.tensor(np.eye(4), requires_grad=True)
     for steps, batch, scale, lengths in (3, 4, 0.5, None), (9, 1, 2, None), (2, 2, 1.0, [1, 2]):
         mask = np.ones((batch, 4))
@@ -195,17 +200,19 @@ def test_lengths_batch_sizes_and_numbers_share_one_kernel(fresh_caches):
             return mg.tanh(h @ w * scale + x.reshape(len(h), 4)) * mask, None
 
         mg.scan(step, np.ones((batch, 4)), np.ones((steps, batch, 2, 2)), lengths=lengths)
-    assert plan.kernel_for.cache_info().misses == 1
+    assert steps_run == steps_run[:1] * 3
 
 
 def test_code_that_leaves_the_cache_is_freed_safely():
     program = """
 import gc, weakref, numpy as np, minigrad as mg
+from minigrad.compiler.runtime import kernel
 for n in range(2, 6):
     last, _ = mg.scan(lambda s, _: (mg.tanh(s), None), mg.tensor(np.ones(n), True), steps=2)
-    code = weakref.ref(last.node.settings["run"].plan.kernel.forward.call)
-    mg.compiler.plan_for.cache_clear()
-    mg.compiler.plan.kernel_for.cache_clear()
+    code = weakref.ref(last.node.settings["function"].kernel.current().code[0].loaded)
+    mg.loops.compiled.compiled.cache_clear()
+    kernel._step_code.cache_clear()
+    mg.compiler.llvm.jobs._maps.clear()
     last.sum().backward()
     cycle = [last]
     cycle.append(cycle)
@@ -218,19 +225,33 @@ for n in range(2, 6):
 
 
 def test_the_workspace_is_bounded(monkeypatch):
-    monkeypatch.setattr(workspace, "_idle", [[] for _ in range(64)])
-    monkeypatch.setattr(workspace, "_idle_bytes", 0)
-    for memory in [workspace.take(100 << 20) for _ in range(9)]:
-        workspace.give_back(memory)
-    assert 0 < sum(m.size for same in workspace._idle for m in same) <= workspace.MOST_BYTES
-    later = workspace.take(1000)
-    workspace.give_back(later)
-    assert workspace.take(1000) is later  # a full pool makes room for new work
+    monkeypatch.setattr(memory, "_idle", [[] for _ in range(64)])
+    monkeypatch.setattr(memory, "_idle_bytes", 0)
+    for block in [memory.take(100 << 20) for _ in range(9)]:
+        memory.give_back(block)
+    assert 0 < sum(m.size for same in memory._idle for m in same) <= memory.MOST_BYTES
+    later = memory.take(1000)
+    memory.give_back(later)
+    assert memory.take(1000) is later  # a full pool makes room for new work
 
 
-def test_thread_count_follows_the_environment(monkeypatch):
-    monkeypatch.setattr(schedule, "_chosen_threads", None)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 4, 5}, raising=False)
+@pytest.fixture
+def machine(monkeypatch):
+    """Makes the process see that many cores of its own, within what loky finds usable."""
+
+    def pretend(allowed, usable):
+        monkeypatch.setattr(os, "sched_getaffinity", lambda _: {*range(allowed)}, raising=False)
+        monkeypatch.setattr(loky, "cpu_count", lambda only_physical_cores: usable)
+        threads._cores.cache_clear()
+
+    monkeypatch.setattr(threads, "_chosen_threads", None)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    yield pretend
+    threads._cores.cache_clear()
+
+
+def test_thread_count_follows_the_environment(machine, monkeypatch):
+    machine(allowed=3, usable=8)
     for asked, expected in ("", 3), ("2,1", 2), ("16", 3), ("many", 3), ("0", 3):
         monkeypatch.setenv("OMP_NUM_THREADS", asked)
         assert mg.get_num_threads() == expected
@@ -238,3 +259,8 @@ def test_thread_count_follows_the_environment(monkeypatch):
     assert mg.get_num_threads() == 5
     with pytest.raises(ValueError, match="from 1 up"):
         mg.set_num_threads(0)
+
+
+def test_thread_count_follows_a_containers_quota(machine):
+    machine(allowed=64, usable=2)
+    assert mg.get_num_threads() == 2

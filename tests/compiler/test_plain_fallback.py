@@ -14,6 +14,7 @@ from random import gauss
 
 import numpy as np
 import pytest
+from generated import assert_loops_agree
 
 import minigrad as mg
 from minigrad.models import Dropout
@@ -129,11 +130,6 @@ def draws_by_another_name(log):
     return lambda h: h + gauss(0, 1)
 
 
-def drops_out(log):
-    mg.manual_seed(0)
-    return Dropout(0.5)
-
-
 def counts_by_string(log):
     class Counter:
         def __call__(self, h):
@@ -155,10 +151,6 @@ def writes_a_file(log):
     return lambda h: h / (file.write("x") + file.tell())
 
 
-def reads_the_clock(log):
-    return lambda h: h * (time.time() > 0)
-
-
 def sets_a_hook(log):
     def part(h):
         h.register_hook(lambda g: g.clip(-0.1, 0.1))
@@ -171,63 +163,70 @@ def uses_an_op_of_its_own(log):
     return mg.defop("sinh", np.sinh, lambda g, y, x: g * mg.sqrt(1 + y * y))
 
 
-def indexes_with_an_array(log):
-    return lambda h: h[:, [2, 0, 1]]
-
-
-def holds_a_scan(log):
-    return lambda h: mg.scan(lambda s, _: (mg.sin(s), None), h, steps=2)[0]
-
-
-def computes_in_half_precision(log):
-    return lambda h: h.astype(np.float16).astype(float)
-
-
 CAUSES = {
     "reads the value": [reads_a_value, reads_an_array],
     "escapes": [lets_a_tensor_escape, lets_its_state_escape],
     "changes log": [appends_a_number],
     "changes count": [counts_in_a_closure, counts_late, counts_in_an_array],
     "changes calls": [counts_in_a_global],
-    "changes n,": [counts_in_a_class],
-    "changes counter": [counts_in_an_attribute],
-    "iterator numbers": [takes_from_an_iterator],
+    "changes n,": [counts_in_a_class, counts_in_an_attribute],
+    "changes numbers": [takes_from_an_iterator],
     "random": [draws_from_numpy, draws_from_a_generator, draws_from_python, draws_by_another_name],
-    "random numbers": [drops_out],
     "changes n, which": [counts_by_string],
     "changes jobs": [fills_a_queue],
     "uses a file": [writes_a_file],
-    "clock": [reads_the_clock],
     "hook": [sets_a_hook],
-    "sinh has no native form": [uses_an_op_of_its_own],
-    "indexing with an array": [indexes_with_an_array],
-    "another scan": [holds_a_scan],
-    "float16": [computes_in_half_precision],
+    "sinh cannot be traced": [uses_an_op_of_its_own],
 }
 
 
-@pytest.mark.parametrize("options", [{}, {"reverse": True, "lengths": [5, 2]}])
+def results_with(make, options):
+    log, w = [], mg.tensor([0.3, -0.5, 0.8], requires_grad=True)
+    part = make(log)
+
+    def step(h, x):
+        h = mg.tanh(part(h * w + x)) + h
+        return h, h
+
+    mg.manual_seed(0)
+    _, ys = mg.scan(step, np.ones((2, 3)), np.linspace(0, 1, 30).reshape(5, 2, 3), **options)
+    (ys.sum() + sum(mg.sum(mg.sin(item)) for item in log)).backward()
+    return ys.numpy(), w.grad, np.array(len(log))
+
+
+either_way = pytest.mark.parametrize("options", [{}, {"reverse": True, "lengths": [5, 2]}])
+
+
+@either_way
 @pytest.mark.parametrize(
     ("cause", "make"), [(cause, make) for cause, makers in CAUSES.items() for make in makers]
 )
 def test_each_side_effect_happens_once_a_step(cause, make, options):
-    def results():
-        log, w = [], mg.tensor([0.3, -0.5, 0.8], requires_grad=True)
-        part = make(log)
-
-        def step(h, x):
-            h = mg.tanh(part(h * w + x)) + h
-            return h, h
-
-        _, ys = mg.scan(step, np.ones((2, 3)), np.linspace(0, 1, 30).reshape(5, 2, 3), **options)
-        (ys.sum() + sum(mg.sum(mg.sin(item)) for item in log)).backward()
-        return ys.tolist(), w.grad.tolist(), len(log)
-
     with pytest.warns(mg.PlainLoopWarning, match=cause) as warned:
-        by_default = results()
+        by_default = results_with(make, options)
     assert warned[0].filename == __file__
     with mg.eager():
-        assert by_default == results()
+        np.testing.assert_equal(by_default, results_with(make, options))
+
+
+NO_OBSTACLES = {
+    "dropout": Dropout(0.5),
+    "an index array": lambda h: h[:, [2, 0, 1]],
+    "a scan": lambda h: mg.scan(lambda s, _: (mg.sin(s), None), h, steps=2)[0],
+    "half precision": lambda h: h.astype(np.float16).astype(float),
+}
+
+
+@either_way
+@pytest.mark.parametrize("name", NO_OBSTACLES)
+def test_what_is_no_obstacle(name, options):
+    assert_loops_agree(lambda: results_with(lambda _: NO_OBSTACLES[name], options))
+
+
+def test_a_step_that_reads_the_clock_sees_it_move():
+    with pytest.warns(mg.PlainLoopWarning, match="changes from one run to the next"):
+        _, ys = mg.scan(lambda s, _: (s, s + time.perf_counter_ns()), 0, steps=3)
+    assert len(set(ys.tolist())) == 3
 
 
 def test_an_unseeded_generator_gives_new_noise_at_each_step():
@@ -292,13 +291,11 @@ def test_a_recursive_inner_function_lets_nothing_escape():
     ],
 )
 def test_integers_that_may_grow_large_stay_exact(step, start, expected):
-    with pytest.warns(mg.PlainLoopWarning, match="too large"):
-        assert mg.scan(lambda n, _: (step(n), None), start, steps=40)[0].item() == expected
+    assert mg.scan(lambda n, _: (step(n), None), start, steps=40)[0].item() == expected
 
 
 def test_large_integers_among_the_xs_stay_exact():
-    with pytest.warns(mg.PlainLoopWarning, match="too large"):
-        last, _ = mg.scan(lambda _, x: (x, None), 0, np.array([1, 2**60 + 1]))
+    last, _ = mg.scan(lambda _, x: (x, None), 0, np.array([1, 2**60 + 1]))
     assert last.item() == 2**60 + 1
 
 

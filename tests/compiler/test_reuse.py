@@ -1,4 +1,4 @@
-"""A recording is used again only if nothing that the step can read has changed."""
+"""Compiled code is used again, and nothing that a step reads goes stale."""
 
 import argparse
 import dataclasses
@@ -13,9 +13,7 @@ import numpy as np
 import pytest
 
 import minigrad as mg
-from minigrad.loops.surroundings import Surroundings
 from minigrad.models import Cell, LayerNorm
-from minigrad.tracing.tracer import Trace
 
 scale = 1.0
 
@@ -176,12 +174,12 @@ def run(a, b):
     return mg.scan(lambda s, _: (s * a + b, None), 1.0, steps=1)[0]
 
 
-def test_new_tensors_reuse_the_recording_and_are_not_kept(monkeypatch):
+def test_new_tensors_reuse_the_code_and_are_not_kept(steps_run):
     run(mg.tensor(0.0, requires_grad=True), mg.tensor(0.0)).backward()
-    monkeypatch.setattr(Trace, "call", None)
     a = mg.tensor(2.0, requires_grad=True)
     result = run(a, mg.tensor(3.0))
     assert (result.item(), mg.grad(result, a).item()) == (5, 1)
+    assert len(steps_run) == 2  # one forward, and one backward
     watched = weakref.ref(a)
     del a, result
     assert watched() is None
@@ -204,21 +202,14 @@ class Trainer(Cell):
         return self.step(s, _)
 
 
-def test_attributes_that_the_step_never_mentions_do_not_matter(monkeypatch):
+def test_attributes_that_the_step_never_mentions_do_not_matter(steps_run):
     trainer = Trainer()
     assert mg.scan(trainer.chatty_step, 1.0, steps=2)[0].item() == 5.5
     mg.scan(trainer.step, 1.0, steps=2)
     trainer.epoch += 1
     next(trainer.batches)
-    monkeypatch.setattr(Trace, "call", None)
     assert mg.scan(trainer.step, 1.0, steps=2)[0].item() == 5.5
-    assert len(Surroundings(trainer.step).things) < 30
-
-
-def test_a_snapshot_of_much_data_stays_small():
-    data = [[[1.0] * 60 for _ in range(60)] for _ in range(60)]
-    around = Surroundings(lambda: data)
-    assert len(around.things) < 3000 and not around.complete
+    assert len(steps_run) == 1
 
 
 def test_one_tensor_twice_is_not_two_tensors():

@@ -5,8 +5,8 @@ import pytest
 from generated import GeneratedCell, assert_loops_agree
 
 import minigrad as mg
-from minigrad.compiler import large
-from minigrad.compiler.memory import Product
+from minigrad.compiler.llvm import jobs
+from minigrad.compiler.statements import Product
 
 N = 4  # the batch and the width alike, so that shapes cannot tell rows from columns
 
@@ -46,10 +46,10 @@ def test_a_transposed_weight_as_the_result_of_a_ragged_batch():
     assert ys.numpy().tolist() == [[[0, 2], [1, 3]], [[0, 2], [0, 0]]]
 
 
-def test_a_product_that_could_come_before_or_after_the_steps_is_done_once():
+def test_a_product_that_could_come_before_or_after_the_steps_is_done_once(steps_run):
     W, xs = mg.tensor(np.eye(N), requires_grad=True), np.ones((3, N, N))
-    _, ys = mg.scan(lambda h, x: (h + x, x @ W), xs[0], xs)
-    stages = ys.node.settings["run"].plan.kernel.forward.stages
+    mg.scan(lambda h, x: (h + x, x @ W), xs[0], xs)
+    stages = steps_run[0].stages
     assert sum(isinstance(work, Product) for stage in stages for work in stage) == 1
 
 
@@ -58,8 +58,8 @@ def test_a_matrix_in_each_row_adds_to_its_weights_gradient_over_a_long_run():
 
 
 @pytest.mark.parametrize("order", "CF")
-def test_a_product_too_long_for_one_call(order, monkeypatch):
-    monkeypatch.setattr(large, "_LONGEST_CALL", 1)
+def test_a_product_too_long_for_one_call(order, monkeypatch, fresh_kernels):
+    monkeypatch.setattr(jobs, "BETWEEN_POLLS", 1000)
     rng = np.random.default_rng(0)
     a, b = np.asarray(rng.normal(size=(700, 40)), order=order), rng.normal(size=(40, 30))
     np.testing.assert_allclose((mg.tensor(a) @ b).numpy(), a @ b, atol=1e-12)
