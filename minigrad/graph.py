@@ -7,7 +7,7 @@ import operator
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from enum import Enum, auto
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
@@ -68,6 +68,12 @@ class Op:
     def __repr__(self) -> str:
         return f"<op {self.name}>"
 
+    @overload
+    def __call__(self, a: Tensor, b: Value = ..., c: Value = ..., /) -> Tensor: ...
+    @overload
+    def __call__(self, a: Value, b: Tensor, c: Value = ..., /) -> Tensor: ...
+    @overload
+    def __call__(self, *inputs: Value, **settings: Any) -> Value: ...
     def __call__(self, *inputs: Value, **settings: Any) -> Value:
         if len(inputs) > self.most_inputs:
             raise TypeError(f"{self.name} takes {self.most_inputs} inputs, not {len(inputs)}")

@@ -13,7 +13,7 @@ from minigrad.tensors import Shape, Tensor, Value, as_tensor, shape_of
 Reduction = Literal["mean", "sum", "none"]
 
 
-def mse_loss(prediction: Value, target: Value, reduction: Reduction = "mean") -> Value:
+def mse_loss(prediction: Value, target: Value, reduction: Reduction = "mean") -> Tensor:
     """(prediction − target)². The two must have the same shape."""
     _check_same_shape("mse_loss", prediction, target)
     error = ops.as_float(as_tensor(prediction)) - target
@@ -37,7 +37,7 @@ def binary_cross_entropy_with_logits(
     *,
     weight: Value = None,
     pos_weight: Value = None,
-) -> Value:
+) -> Tensor:
     """−t log σ(x) − (1 − t) log σ(−x), for targets t from 0 to 1 in the shape of the logits x.
 
     `weight` scales each loss, and `pos_weight` its first term. Both broadcast to that shape.
@@ -84,7 +84,7 @@ def cross_entropy(
     *,
     weight: Value = None,
     label_smoothing: float = 0.0,
-) -> Value:
+) -> Tensor:
     """−log softmax(logits)[target], in nats, for logits of shape (..., classes).
 
     Targets are integers (...), or probabilities (..., classes). Integers equal to `ignore_index`
@@ -160,7 +160,7 @@ def _weights(name: str, weights: Value, logits: Tensor) -> Value:
     return weights
 
 
-def _reduce(losses: Tensor, reduction: Reduction, shares: Value = None) -> Value:
+def _reduce(losses: Tensor, reduction: Reduction, shares: Value = None) -> Tensor:
     match reduction:
         case "mean" if shares is not None:
             total = shares.sum()

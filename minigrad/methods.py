@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from numpy.typing import DTypeLike
 
 import minigrad as mg  # the ops are built on Tensor, so each is looked up when it is called
 
 if TYPE_CHECKING:
-    from minigrad.tensors import Axes, Value
+    from minigrad.tensors import Axes, Tensor, Value
 
 
-def _method(name: str) -> Callable[..., Value]:
+def _method(name: str) -> Callable[..., Tensor]:
     return lambda self, *args, **options: getattr(mg.ops, name)(self, *args, **options)
 
 
-def _operator(name: str) -> Callable[[Value, Value], Value]:
+def _operator(name: str) -> Callable[[Value, Value], Tensor]:
     return lambda self, other: getattr(mg.ops, name)(self, other)
 
 
-def _reflected(name: str) -> Callable[[Value, Value], Value]:
+def _reflected(name: str) -> Callable[[Value, Value], Tensor]:
     return lambda self, other: getattr(mg.ops, name)(other, self)
 
 
@@ -31,53 +31,53 @@ class OpMethods:
     __slots__ = ()
 
     @property
-    def T(self) -> Value:
+    def T(self) -> Tensor:
         return mg.transpose(self)
 
     @property
-    def mT(self) -> Value:
+    def mT(self) -> Tensor:
         return mg.swapaxes(self, -1, -2)
 
-    def transpose(self, *axes: Any) -> Value:
+    def transpose(self, *axes: Any) -> Tensor:
         return mg.transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
-    def swapaxes(self, first: int, second: int) -> Value:
+    def swapaxes(self, first: int, second: int) -> Tensor:
         return mg.swapaxes(self, first, second)
 
-    def reshape(self, *shape: Any) -> Value:
+    def reshape(self, *shape: Any) -> Tensor:
         return mg.reshape(self, shape[0] if len(shape) == 1 else shape)
 
-    def squeeze(self, axis: Axes = None) -> Value:
+    def squeeze(self, axis: Axes = None) -> Tensor:
         return mg.squeeze(self, axis)
 
-    def astype(self, dtype: DTypeLike) -> Value:
+    def astype(self, dtype: DTypeLike) -> Tensor:
         return mg.astype(self, dtype)
 
-    def sum(self, axis: Axes = None, keepdims: bool = False) -> Value:
+    def sum(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
         return mg.sum(self, axis, keepdims)
 
-    def mean(self, axis: Axes = None, keepdims: bool = False) -> Value:
+    def mean(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
         return mg.mean(self, axis, keepdims)
 
-    def var(self, axis: Axes = None, keepdims: bool = False, ddof: float = 0) -> Value:
+    def var(self, axis: Axes = None, keepdims: bool = False, ddof: float = 0) -> Tensor:
         return mg.var(self, axis, keepdims, ddof)
 
-    def max(self, axis: Axes = None, keepdims: bool = False) -> Value:
+    def max(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
         return mg.max(self, axis, keepdims)
 
-    def min(self, axis: Axes = None, keepdims: bool = False) -> Value:
+    def min(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
         return mg.min(self, axis, keepdims)
 
-    def std(self, axis: Axes = None, keepdims: bool = False, ddof: float = 0) -> Value:
+    def std(self, axis: Axes = None, keepdims: bool = False, ddof: float = 0) -> Tensor:
         return mg.std(self, axis, keepdims, ddof)
 
-    def cumsum(self, axis: int | None = None) -> Value:
+    def cumsum(self, axis: int | None = None) -> Tensor:
         return mg.cumsum(self, axis)
 
-    def clip(self, min: Value = None, max: Value = None) -> Value:
+    def clip(self, min: Value = None, max: Value = None) -> Tensor:
         return mg.clip(self, min, max)
 
-    def ravel(self) -> Value:
+    def ravel(self) -> Tensor:
         return mg.reshape(self, -1)
 
     flatten = ravel
@@ -87,10 +87,10 @@ class OpMethods:
     argmax, argmin = _method("argmax"), _method("argmin")
     cumprod, repeat = _method("cumprod"), _method("repeat")
 
-    def any(self, axis: Axes = None, keepdims: bool = False) -> Value:
+    def any(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
         return mg.sum(self != 0, axis, keepdims) > 0
 
-    def all(self, axis: Axes = None, keepdims: bool = False) -> Value:
+    def all(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
         return mg.sum(self == 0, axis, keepdims) == 0
 
     __add__, __radd__ = _operator("add"), _reflected("add")
@@ -109,20 +109,20 @@ class OpMethods:
     __getitem__ = _operator("getitem")
     __hash__ = object.__hash__
 
-    def __eq__(self, other: Value) -> Value:
+    def __eq__(self, other: Value) -> Tensor:  # type: ignore[override]
         return NotImplemented if other is None else mg.ops.equal(self, other)
 
-    def __ne__(self, other: Value) -> Value:
+    def __ne__(self, other: Value) -> Tensor:  # type: ignore[override]
         return NotImplemented if other is None else mg.ops.not_equal(self, other)
 
-    def __neg__(self) -> Value:
+    def __neg__(self) -> Tensor:
         return mg.negative(self)
 
-    def __pos__(self) -> Value:
+    def __pos__(self) -> Self:
         return self
 
-    def __abs__(self) -> Value:
+    def __abs__(self) -> Tensor:
         return mg.abs(self)
 
-    def __invert__(self) -> Value:
+    def __invert__(self) -> Tensor:
         return mg.ops.invert(self)

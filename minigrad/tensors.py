@@ -221,7 +221,7 @@ class Tensor(OpMethods):
             mode.named.append((name, self))
         return self
 
-    def detach(self) -> Value:
+    def detach(self) -> Tensor:
         """The same values, with no way back for gradients."""
         return mg.ops.detach(self)
 

@@ -9,7 +9,7 @@ import minigrad as mg
 from minigrad.models.module import Module, check_probabilities, check_sizes, uniform
 from minigrad.ops import as_float, require, widened
 from minigrad.random import generator
-from minigrad.tensors import Shape, Value, as_tensor
+from minigrad.tensors import Shape, Tensor, Value, as_tensor
 
 
 class Linear(Module):
@@ -26,7 +26,7 @@ class Linear(Module):
         self.weight = uniform((out_features, in_features), in_features, dtype)
         self.bias = uniform(out_features, in_features, dtype) if bias else None
 
-    def forward(self, x: Value) -> Value:
+    def forward(self, x: Value) -> Tensor:
         y = features(self, x, self.weight.shape[1], self.weight.dtype) @ self.weight.T
         return y if self.bias is None else y + self.bias
 
@@ -45,7 +45,7 @@ class Embedding(Module):
         values = generator().standard_normal((num_embeddings, embedding_dim))
         self.weight = mg.tensor(values, requires_grad=True, dtype=dtype)
 
-    def forward(self, tokens: Value) -> Value:
+    def forward(self, tokens: Value) -> Tensor:
         tokens, count = as_tensor(tokens), len(self.weight)
         if tokens.dtype.kind not in "iu":
             raise TypeError(f"tokens must be integers, not {tokens.dtype}; use .astype(int)")
@@ -74,7 +74,7 @@ class LayerNorm(Module):
         self.weight = mg.tensor(np.ones(size), True, dtype) if elementwise_affine else None
         self.bias = mg.tensor(np.zeros(size), True, dtype) if elementwise_affine and bias else None
 
-    def forward(self, x: Value) -> Value:
+    def forward(self, x: Value) -> Tensor:
         y = _normalized(self, x, centred=True)
         return y if self.bias is None else y + self.bias
 
@@ -98,11 +98,11 @@ class RMSNorm(Module):
         self.size, self.eps = size, None if eps is None else float(eps)
         self.weight = mg.tensor(np.ones(size), True, dtype) if elementwise_affine else None
 
-    def forward(self, x: Value) -> Value:
+    def forward(self, x: Value) -> Tensor:
         return _normalized(self, x, centred=False)
 
 
-def _normalized(layer: LayerNorm | RMSNorm, x: Value, centred: bool) -> Value:
+def _normalized(layer: LayerNorm | RMSNorm, x: Value, centred: bool) -> Tensor:
     x, weight = as_float(as_tensor(x)), layer.weight
     size, dtype = (layer.size, x.dtype) if weight is None else (len(weight), weight.dtype)
     x = widened(features(layer, x, size, dtype))
@@ -124,7 +124,7 @@ class Dropout(Module):
         check_probabilities(p=p)
         self.p = p
 
-    def forward(self, x: Value) -> Value:
+    def forward(self, x: Value) -> Tensor:
         x = as_tensor(x)
         return x * dropout_mask(x.shape, self.p, x.dtype) if self.training and self.p else x
 
@@ -135,7 +135,7 @@ def dropout_mask(shape: Shape, p: float, dtype: np.dtype[np.generic]) -> Value:
     return kept.astype(np.result_type(dtype, 1.0)) * (1 / (1 - float(p)) if p < 1 else 0)
 
 
-def features(layer: Module, x: Value, size: int, dtype: DTypeLike) -> Value:
+def features(layer: Module, x: Value, size: int, dtype: DTypeLike) -> Tensor:
     """x as a tensor of the layer's dtype, which must have `size` features on its last axis."""
     x = as_tensor(x)
     if x.shape[-1:] != (size,):

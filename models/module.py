@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, ParamSpec, Protocol, Self, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -13,6 +13,15 @@ from numpy.typing import DTypeLike
 from minigrad.files.matching import as_array, matched
 from minigrad.random import generator
 from minigrad.tensors import Array, Shape, Tensor, Value, Watched, tensor
+
+P = ParamSpec("P")
+R = TypeVar("R", covariant=True)
+
+
+class _HasForward(Protocol[P, R]):
+    """Tells an editor that calling a module is calling its `forward`."""
+
+    def forward(self, *args: P.args, **options: P.kwargs) -> R: ...
 
 
 class Module(Watched):
@@ -31,7 +40,7 @@ class Module(Watched):
     training = True
     saves_floats = False  # whether float attributes are in the `state_dict`, as a cell's are
 
-    def __call__(self, *args: Any, **options: Any) -> Any:
+    def __call__(self: _HasForward[P, R], *args: P.args, **options: P.kwargs) -> R:
         return self.forward(*args, **options)
 
     def forward(self, *args: Any, **options: Any) -> Any:

@@ -101,7 +101,7 @@ class Recurrent(Module):
             _, y = cell.step(unflatten(*initial_state_of(cell, 2, x.dtype)), x)
         return int(y.shape[-1]) * self.directions
 
-    def forward(self, x: Value, state: Any = None, lengths: Value = None) -> tuple[Value, Any]:
+    def forward(self, x: Value, state: Any = None, lengths: Value = None) -> tuple[Tensor, Any]:
         x = features(self, x, self.input_size, self.dtype)
         rank = x.ndim
         if rank == 2:

@@ -21,7 +21,7 @@ from minigrad.ops.elementwise import (
     sigmoid,
     where,
 )
-from minigrad.tensors import Value
+from minigrad.tensors import Tensor, Value
 
 
 @np.errstate(under="ignore")
@@ -47,7 +47,7 @@ elu_op = elementwise(
 )
 
 
-def elu(x: Value, alpha: float = 1.0) -> Value:
+def elu(x: Value, alpha: float = 1.0) -> Tensor:
     """x where it is positive, and alpha · (exp(x) − 1) elsewhere."""
     return elu_op(as_float(x), alpha=float(alpha))
 
@@ -89,7 +89,8 @@ def _bell(x: Value) -> Value:
 
 def _normal_cdf(x: Value) -> Value:
     t = 4 / (4 + abs(x))
-    u, p = 2 * t - 1, 0.0
+    u = 2 * t - 1
+    p: Value = 0.0
     for coefficient in reversed(_tail_polynomial(22 if x.dtype.itemsize > 4 else 9)):
         p = p * u + coefficient
     tail = t * p * _bell(x)
@@ -124,7 +125,7 @@ tanh_gelu_op = elementwise(
 )
 
 
-def gelu(x: Value, approximate: Literal["none", "tanh"] = "none") -> Value:
+def gelu(x: Value, approximate: Literal["none", "tanh"] = "none") -> Tensor:
     """x · Φ(x), where Φ is the normal distribution function, or its approximation by tanh."""
     if approximate not in ("none", "tanh"):
         raise ValueError(f"approximate must be 'none' or 'tanh', not {approximate!r}")

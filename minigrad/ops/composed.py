@@ -28,7 +28,7 @@ from minigrad.tensors import Axes, Tensor, Value, as_tensor, shape_of
 
 def norm(
     x: Value, ord: float | str | None = None, axis: Axes = None, keepdims: bool = False
-) -> Value:
+) -> Tensor:
     """(Σ |x|^ord)^(1/ord), by default the Euclidean length. At 0 its gradient is 0."""
     x = as_float(x)
     if ord is None or ord == "fro":
@@ -45,7 +45,7 @@ def norm(
     return astype(root(sum(powers, axis, keepdims), ord), x.dtype)
 
 
-def cumprod(x: Value, axis: int | None = None) -> Value:
+def cumprod(x: Value, axis: int | None = None) -> Tensor:
     """Running products along an axis, or of the flattened x. Gradients are exact at a 0 too."""
     x, axis = along_one(x, axis)
     x = astype(x, np.cumprod(np.ones(0, x.dtype)).dtype)  # small integers widen
@@ -54,7 +54,7 @@ def cumprod(x: Value, axis: int | None = None) -> Value:
 
 def pad(
     x: Value, pad_width: Value, mode: Any = "constant", constant_values: ArrayLike = 0
-) -> Value:
+) -> Tensor:
     """x with (before, after) more elements on each axis.
 
     >>> mg.pad(mg.tensor([1, 2]), (2, 1))
@@ -71,7 +71,8 @@ def pad(
     values = np.broadcast_to(np.asarray(constant_values, x.dtype), (x.ndim, 2))
     for axis, ends in enumerate(np.broadcast_to(widths, (x.ndim, 2))):
         if mode == "constant" and ends.any():
-            before, after = (_filling(x, axis, *end) for end in zip(ends, values[axis]))
+            before = _filling(x, axis, ends[0], values[axis, 0])
+            after = _filling(x, axis, ends[1], values[axis, 1])
             x = concat([*before, x, *after], axis)
         elif ends.any():
             x = _take(x, np.pad(np.arange(x.shape[axis]), ends, mode), axis)
@@ -83,7 +84,7 @@ def _filling(x: Value, axis: int, width: int, value: Value) -> list[Value]:
     return [broadcast_to(value, (*x.shape[:axis], width, *x.shape[axis + 1 :]))] if width else []
 
 
-def roll(x: Value, shift: int | tuple[int, ...], axis: Axes = None) -> Value:
+def roll(x: Value, shift: int | tuple[int, ...], axis: Axes = None) -> Tensor:
     """x, moved on by `shift` places. What falls off the end comes back at the start."""
     if axis is None:
         return reshape(roll(reshape(x, -1), shift, 0), shape_of(x))
@@ -93,23 +94,24 @@ def roll(x: Value, shift: int | tuple[int, ...], axis: Axes = None) -> Value:
     return x
 
 
-def repeat(x: Value, repeats: Value, axis: int | None = None) -> Value:
+def repeat(x: Value, repeats: Value, axis: int | None = None) -> Tensor:
     """Each element `repeats` times in a row, along an axis or in the flattened x."""
     x, axis = along_one(x, axis)
     places = np.repeat(np.arange(x.shape[axis]), np.asarray(repeats))
     if np.ndim(repeats):
         return _take(x, places, axis)
-    before, after = x.shape[:axis], x.shape[axis + 1 :]
-    copies = broadcast_to(expand_dims(x, axis + 1), (*before, x.shape[axis], repeats, *after))
-    return reshape(copies, (*before, len(places), *after))
+    shape = list(x.shape)
+    copies = broadcast_to(expand_dims(x, axis + 1), np.insert(shape, axis + 1, repeats))
+    shape[axis] = len(places)
+    return reshape(copies, shape)
 
 
-def tril(x: Value, k: int = 0) -> Value:
+def tril(x: Value, k: int = 0) -> Tensor:
     """x with zeros above the k-th diagonal of its last two axes."""
     return where(_triangle(x, k), x, False)
 
 
-def triu(x: Value, k: int = 0) -> Value:
+def triu(x: Value, k: int = 0) -> Tensor:
     """x with zeros below the k-th diagonal of its last two axes."""
     return where(_triangle(x, k - 1), False, x)
 
@@ -120,7 +122,7 @@ def _triangle(x: Value, k: int) -> Value:
     return np.tri(shape[-2:][0], shape[-1], k, bool)
 
 
-def one_hot(indices: Value, num_classes: int, dtype: DTypeLike = np.float32) -> Value:
+def one_hot(indices: Value, num_classes: int, dtype: DTypeLike = np.float32) -> Tensor:
     """From integers (...) to (..., num_classes), with a 1 at each index and 0 elsewhere."""
     indices = tensor_or_array(indices)
     if indices.dtype.kind not in "iu":

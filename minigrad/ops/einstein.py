@@ -10,7 +10,7 @@ from minigrad.ops.indexing import Each, getitem
 from minigrad.ops.products import matmul
 from minigrad.ops.reductions import sum
 from minigrad.ops.shapes import moveaxis, reshape, transpose
-from minigrad.tensors import Shape, Value, shape_of
+from minigrad.tensors import Shape, Tensor, Value, shape_of
 
 _TERM = r"[a-zA-Z]*(\.\.\.[a-zA-Z]*)?"
 
@@ -46,16 +46,17 @@ class _Term(NamedTuple):
         return _Term(sum(x, axes) if axes else x, _among(indices, needed))
 
 
-def einsum(subscripts: str, *operands: Value) -> Value:
+def einsum(subscripts: str, *operands: Value) -> Tensor:
     """Multiply the operands, from left to right, and sum over the indices that the result lacks.
 
     >>> mg.einsum("bhd,hde->bhe", mg.tensor(np.ones((5, 2, 3))), np.ones((2, 3, 4))).shape
     (5, 2, 4)
     """
-    (total, *rest), output = _parse(subscripts, operands)
-    while rest:
-        term, *rest = rest
-        total = _contract(total, term, output + "".join(later.indices for later in rest))
+    terms, output = _parse(subscripts, operands)
+    total = terms.pop(0)
+    while terms:
+        term = terms.pop(0)
+        total = _contract(total, term, output + "".join(later.indices for later in terms))
     return total.only(output).arranged([*output])
 
 

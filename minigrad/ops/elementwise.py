@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from minigrad.graph import Kind, Op, Rule
-from minigrad.tensors import Value, shape_of
+from minigrad.tensors import Tensor, Value, shape_of
 
 _FIT = "counted from the right, their axes must be equal or 1; reshape or index one of them"
 _LARGE = 2048  # from this many elements on, passes over memory cost more than calls
@@ -102,7 +102,7 @@ clip_op = elementwise(
 )
 
 
-def clip(x: Value, min: Value = None, max: Value = None) -> Value:
+def clip(x: Value, min: Value = None, max: Value = None) -> Tensor:
     """x, held between the bounds that are given. A value on a bound keeps its whole gradient."""
     if min is None and max is None:
         return identity(x)
@@ -137,7 +137,7 @@ def _fixed_power_rule(g: Value, y: Value, x: Value, exponent: float) -> Value:
 fixed_power = elementwise("power", _fixed_power, _fixed_power_rule)
 
 
-def power(a: Value, b: Value) -> Value:
+def power(a: Value, b: Value) -> Tensor:
     """a ** b. A small whole or half exponent is part of the op, so it compiles to products."""
     if type(b) in (int, float) and -8 <= b <= 8 and (2 * b) % 1 == 0:
         return fixed_power(a if type(b) is int else as_float(a), exponent=b)
@@ -152,7 +152,7 @@ astype_op = elementwise(
 )
 
 
-def astype(x: Value, dtype: DTypeLike) -> Value:
+def astype(x: Value, dtype: DTypeLike) -> Tensor:
     """x in another dtype. The gradient comes back in the dtype of x."""
     dtype = np.dtype(dtype)
     if dtype.kind not in "biuf":

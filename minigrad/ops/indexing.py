@@ -115,7 +115,7 @@ def _index_array(k: Value) -> Value:
     return k
 
 
-def take_along_axis(x: Value, indices: Value, axis: int | None = -1) -> Value:
+def take_along_axis(x: Value, indices: Value, axis: int | None = -1) -> Tensor:
     """For each position on the other axes, the elements that `indices` picks along `axis`.
 
     >>> mg.take_along_axis(mg.tensor([[1, 2], [3, 4]]), [[1], [0]], axis=1)

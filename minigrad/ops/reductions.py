@@ -9,7 +9,7 @@ import numpy as np
 from minigrad.graph import Kind, Op, Rule
 from minigrad.ops.elementwise import abs, as_float, astype, exp, log, sqrt, where, widened
 from minigrad.ops.shapes import along_one, axes_of, broadcast_op, flip_op, reshape, reshape_op
-from minigrad.tensors import Axes, Shape, Value
+from minigrad.tensors import Axes, Shape, Tensor, Value
 
 LONG = 1024  # a sum of more elements than this needs care to stay accurate
 _FEW = 64  # NumPy may add this many one after another, and lose only the last digit
@@ -98,17 +98,17 @@ cumsum_op: Op = Op(
 )
 
 
-def sum(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
+def sum(x: Value, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The sum along the given axes, or of everything."""
     return sum_op(x, axis=axes_of(x, axis), keepdims=keepdims)
 
 
-def mean(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
+def mean(x: Value, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The mean along the given axes, or of everything."""
     return mean_op(x, axis=axes_of(x, axis), keepdims=keepdims)
 
 
-def var(x: Value, axis: Axes = None, keepdims: bool = False, ddof: float = 0) -> Value:
+def var(x: Value, axis: Axes = None, keepdims: bool = False, ddof: float = 0) -> Tensor:
     """The mean squared distance from the mean. As in NumPy, it divides by n − ddof."""
     x = as_float(x)
     centred = widened(x) - mean(widened(x), axis, keepdims=True)
@@ -117,7 +117,7 @@ def var(x: Value, axis: Axes = None, keepdims: bool = False, ddof: float = 0) ->
     return astype(sum(centred**2, axis, keepdims) / freedom, x.dtype)
 
 
-def std(x: Value, axis: Axes = None, keepdims: bool = False, ddof: float = 0) -> Value:
+def std(x: Value, axis: Axes = None, keepdims: bool = False, ddof: float = 0) -> Tensor:
     """The square root of `var`. Where there is no spread, its gradient is 0."""
     x = as_float(x)
     return astype(root(var(widened(x), axis, keepdims, ddof)), x.dtype)
@@ -130,12 +130,12 @@ def root(x: Value, degree: float = 2) -> Value:
     return where(zero, 0, sqrt(x) if degree == 2 else x ** (1 / degree))
 
 
-def max(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
+def max(x: Value, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The largest element along the given axes. Ties share the gradient."""
     return max_op(x, axis=axes_of(x, axis), keepdims=keepdims)
 
 
-def min(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
+def min(x: Value, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The smallest element along the given axes. Ties share the gradient."""
     return min_op(x, axis=axes_of(x, axis), keepdims=keepdims)
 
@@ -166,17 +166,17 @@ def _one_axis(op: Op, x: Value, axis: int | None, keepdims: bool) -> Value:
     return reshape(op(reshape(x, -1), axis=(0,), keepdims=False), (1,) * np.ndim(x) * keepdims)
 
 
-def argmax(x: Value, axis: int | None = None, keepdims: bool = False) -> Value:
+def argmax(x: Value, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """Where the first largest element is, along an axis or in the flattened x."""
     return _one_axis(argmax_op, x, axis, keepdims)
 
 
-def argmin(x: Value, axis: int | None = None, keepdims: bool = False) -> Value:
+def argmin(x: Value, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """Where the first smallest element is, along an axis or in the flattened x."""
     return _one_axis(argmin_op, x, axis, keepdims)
 
 
-def cumsum(x: Value, axis: int | None = None) -> Value:
+def cumsum(x: Value, axis: int | None = None) -> Tensor:
     """Running totals along an axis, or of the flattened x."""
     x, axis = along_one(x, axis)
     return cumsum_op(x, axis=axis)
@@ -248,16 +248,16 @@ def _on_floats(op: Op, x: Value, axis: Axes, **settings: bool) -> Value:
     return astype(op(widened(x), axis=axes_of(x, axis), **settings), x.dtype)
 
 
-def logsumexp(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
+def logsumexp(x: Value, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """log Σ exp(x), without overflow."""
     return _on_floats(logsumexp_op, x, axis, keepdims=keepdims)
 
 
-def softmax(x: Value, axis: Axes = -1) -> Value:
+def softmax(x: Value, axis: Axes = -1) -> Tensor:
     """exp(x) / Σ exp(x), without overflow."""
     return _on_floats(softmax_op, x, axis)
 
 
-def log_softmax(x: Value, axis: Axes = -1) -> Value:
+def log_softmax(x: Value, axis: Axes = -1) -> Tensor:
     """x − log Σ exp(x), without overflow."""
     return _on_floats(log_softmax_op, x, axis)

@@ -107,23 +107,23 @@ def _as_shape(shape: int | Iterable[int]) -> Shape:
     return tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
 
 
-def reshape(x: Value, shape: int | Iterable[int]) -> Value:
+def reshape(x: Value, shape: int | Iterable[int]) -> Tensor:
     """The same elements in a new shape. One axis may be -1, for "whatever fits"."""
     return reshape_op(x, shape=_as_shape(shape))
 
 
-def broadcast_to(x: Value, shape: int | Iterable[int]) -> Value:
+def broadcast_to(x: Value, shape: int | Iterable[int]) -> Tensor:
     """x, repeated along new axes and axes of size 1 until it has `shape`."""
     return broadcast_op(x, shape=_as_shape(shape))
 
 
-def transpose(x: Value, axes: Axes = None) -> Value:
+def transpose(x: Value, axes: Axes = None) -> Tensor:
     """x with its axes in the given order, or reversed."""
     order = tuple(range(len(shape_of(x)) - 1, -1, -1)) if axes is None else axes_of(x, axes)
     return transpose_op(x, axes=order)
 
 
-def swapaxes(x: Value, axis1: int, axis2: int) -> Value:
+def swapaxes(x: Value, axis1: int, axis2: int) -> Tensor:
     """x with two axes exchanged."""
     axes = list(axes_of(x, None))
     i, j = normalize_axis_index(axis1, len(axes)), normalize_axis_index(axis2, len(axes))
@@ -131,7 +131,7 @@ def swapaxes(x: Value, axis1: int, axis2: int) -> Value:
     return transpose_op(x, axes=tuple(axes))
 
 
-def moveaxis(x: Value, source: Value, destination: Value) -> Value:
+def moveaxis(x: Value, source: Value, destination: Value) -> Tensor:
     """x with an axis, or several, in new places. The others keep their order."""
     old, new = axes_of(x, source), axes_of(x, destination)
     if len(old) != len(new):
@@ -142,12 +142,12 @@ def moveaxis(x: Value, source: Value, destination: Value) -> Value:
     return transpose_op(x, axes=tuple(order))
 
 
-def expand_dims(x: Value, axis: int | Shape) -> Value:
+def expand_dims(x: Value, axis: int | Shape) -> Tensor:
     """x with new axes of size 1."""
     return reshape_op(x, shape=np.expand_dims(_hollow(x), axis).shape)
 
 
-def squeeze(x: Value, axis: Axes = None) -> Value:
+def squeeze(x: Value, axis: Axes = None) -> Tensor:
     """x without the given axes of size 1, or without all of them."""
     return reshape_op(x, shape=np.squeeze(_hollow(x), axis).shape)
 
@@ -157,12 +157,12 @@ def _hollow(x: Value) -> Value:
     return np.empty(shape_of(x), dtype=[])
 
 
-def flip(x: Value, axis: Axes = None) -> Value:
+def flip(x: Value, axis: Axes = None) -> Tensor:
     """x, reversed along the given axes, or along all."""
     return flip_op(x, axis=axes_of(x, axis))
 
 
-def concat(parts: Iterable[Value], axis: int | None = 0) -> Value:
+def concat(parts: Iterable[Value], axis: int | None = 0) -> Tensor:
     """Join along an existing axis.
 
     >>> mg.concat([mg.tensor([1, 2]), mg.tensor([3])])
@@ -174,7 +174,7 @@ def concat(parts: Iterable[Value], axis: int | None = 0) -> Value:
     return concat_op(*parts, axis=normalize_axis_index(axis, len(shape_of(parts[0]))))
 
 
-def stack(parts: Iterable[Value], axis: int = 0) -> Value:
+def stack(parts: Iterable[Value], axis: int = 0) -> Tensor:
     """Join along a new axis."""
     parts = _some(parts, axis, "stack")
     return stack_op(*parts, axis=normalize_axis_index(axis, len(shape_of(parts[0])) + 1))
@@ -188,7 +188,7 @@ def _some(parts: Iterable[Value], axis: Value, name: str) -> list[Value]:
     return parts
 
 
-def split(x: Value, sections: int | Iterable[int], axis: int = 0) -> list[Value]:
+def split(x: Value, sections: int | Iterable[int], axis: int = 0) -> list[Tensor]:
     """Cut x into that many equal parts, or at the given positions.
 
     >>> mg.split(mg.tensor([1, 2, 3, 4]), 2)
@@ -211,6 +211,6 @@ def split(x: Value, sections: int | Iterable[int], axis: int = 0) -> list[Value]
     return list(split_op(x, cuts=cuts, axis=axis))
 
 
-def unstack(x: Value, axis: int = 0) -> tuple[Value, ...]:
+def unstack(x: Value, axis: int = 0) -> tuple[Tensor, ...]:
     """The slices of x along an axis. One node serves them all, so a loop over them is linear."""
     return tuple(unstack_op(x, axis=normalize_axis_index(axis, len(shape_of(x)))))
