@@ -94,7 +94,7 @@ def cross_entropy(
     >>> round(mg.cross_entropy(mg.tensor([[0.0, 0.0]]), [1]).item(), 4)
     0.6931
     """
-    logits, targets = ops.as_float(as_tensor(logits)), as_tensor(targets)
+    logits, targets = ops.as_float(as_tensor(logits)), ops.tensor_or_array(targets)
     x, smoothing, ignore = ops.widened(logits), float(label_smoothing), operator.index(ignore_index)
     if not 0 <= smoothing <= 1:
         raise ValueError(f"label_smoothing is a share, from 0 to 1, not {label_smoothing!r}")
@@ -114,7 +114,7 @@ def cross_entropy(
     if weight is not None:
         shares = ops.where(counted, weight[ops.where(counted, labels, 0)], 0)
     if smoothing:
-        p = (labels[..., None] == np.arange(x.shape[-1])).astype(x.dtype)
+        p = (as_tensor(labels)[..., None] == np.arange(x.shape[-1])).astype(x.dtype)
         losses = _expected(ops.where(counted[..., None], x, 0), p, weight, smoothing)
         losses = ops.where(counted, losses, 0)
     else:
@@ -130,7 +130,7 @@ def _expected(logits: Value, p: Value, weight: Value, smoothing: float) -> Value
     return -ops.sum(weigh_op(p if weight is None else p * weight, ops.log_softmax(logits)), -1)
 
 
-def _labels(targets: Tensor, shape: Shape, ignore_index: int) -> tuple[Value, Value]:
+def _labels(targets: Value, shape: Shape, ignore_index: int) -> tuple[Value, Value]:
     """The targets, checked against logits of this shape, and which of them count."""
     if not shape or targets.shape != shape[:-1]:
         raise ValueError(

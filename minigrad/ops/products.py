@@ -19,8 +19,7 @@ def _product(a: Value, b: Value) -> Value:
     if type(a) is not ndarray or type(b) is not ndarray:
         a, b = np.asarray(a), np.asarray(b)
     if a.ndim <= 2 and b.ndim <= 2 and a.size > 1 and b.size > 1:
-        large = len(a) * b.size >= _LARGE and a.ndim == b.ndim == 2
-        if large and a.dtype.isnative and b.dtype.isnative:
+        if len(a) * b.size >= _LARGE and a.ndim == b.ndim == 2:
             return Backend.run(operator.matmul, a, b, size=len(a) * b.size)
         return a.dot(b)  # the same, with half the overhead; but it takes one element as a number
     if a.ndim > 2 and b.ndim == 2:  # one large product is faster than a stack of small ones

@@ -46,7 +46,8 @@ def _gradients(parameters: Tensor | Iterable[Tensor], limit: float) -> list[tupl
 @np.errstate(all="ignore")
 def _norm(g: Value) -> Value:
     """In float64, the squares of narrower floats stay in range. Its own are scaled first."""
-    wide, unit = ops.astype(g, float), 1.0
+    wide = ops.astype(g, float)
+    unit: Value = 1.0
     if g.dtype.itemsize == 8 and g.size:
         unit = ops.maximum(ops.max(ops.abs(g)), np.finfo(float).tiny)
         wide = wide / unit
