@@ -9,7 +9,7 @@ from numpy import ndarray
 from minigrad.graph import Kind, Op
 from minigrad.modes import Backend
 from minigrad.ops.elementwise import multiply
-from minigrad.ops.shapes import reshape, swapaxes
+from minigrad.ops.shapes import moveaxis, reshape, swapaxes
 from minigrad.tensors import Value, shape_of
 
 _LARGE = 1 << 19  # multiply-adds; BLAS would start its threads at about this size
@@ -22,13 +22,20 @@ def _product(a: Value, b: Value) -> Value:
         if len(a) * b.size >= _LARGE and a.ndim == b.ndim == 2:
             return Backend.run(operator.matmul, a, b, size=len(a) * b.size)
         return a.dot(b)  # the same, with half the overhead; but it takes one element as a number
-    if a.ndim > 2 and b.ndim == 2:  # one large product is faster than a stack of small ones
-        return _product(_rows(a), b).reshape(*a.shape[:-1], b.shape[1])
+    if a.ndim > b.ndim >= 2:  # a few large products are faster than a stack of small ones
+        y, extra = _product(_rows(a, b.ndim), b), a.ndim - b.ndim
+        y = y.reshape(*y.shape[:-2], *a.shape[:extra], a.shape[-2], y.shape[-1])
+        return moveaxis(y, range(b.ndim - 2), range(extra, a.ndim - 2)) if b.ndim > 2 else y
     return a @ b
 
 
-def _rows(x: Value) -> Value:
-    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+def _rows(x: Value, ndim: int = 2) -> Value:
+    """x with `ndim` axes. Those before them become more rows of each matrix."""
+    extra = x.ndim - ndim
+    stack = x.shape[extra:-2]
+    if extra and stack:
+        x = moveaxis(x, range(extra, x.ndim - 2), range(len(stack)))
+    return x.reshape(*stack, math.prod(x.shape[len(stack) : -1]), x.shape[-1]) if extra else x
 
 
 def _left_rule(g: Value, y: Value, a: Value, b: Value) -> Value:
@@ -40,15 +47,13 @@ def _left_rule(g: Value, y: Value, a: Value, b: Value) -> Value:
 
 
 def _right_rule(g: Value, y: Value, a: Value, b: Value) -> Value:
-    if a.ndim == b.ndim == 2:
-        return matmul(a.T, g)
     if b.ndim == 1:
         return matmul(g.reshape(-1), _rows(a))
     if a.ndim == 1:
         return a[:, None] * g[..., None, :]
-    if b.ndim == 2:
-        return matmul(_rows(a).T, _rows(g))
-    return matmul(swapaxes(a, -1, -2), g)
+    if a.ndim > b.ndim:
+        a, g = _rows(a, b.ndim), _rows(g, b.ndim)
+    return matmul(a.T if a.ndim == 2 else swapaxes(a, -1, -2), g)
 
 
 matmul: Op = Op(
