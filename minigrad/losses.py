@@ -53,26 +53,34 @@ def binary_cross_entropy_with_logits(
 
 
 @np.errstate(invalid="ignore", divide="ignore")  # an ignored row may hold anything
-def _cross_entropy(logits: Value, labels: Value, *, ignore: int) -> Value:
+def _cross_entropy(logits: Value, labels: Value, ignore: int, smoothing: float) -> Value:
     counted = labels != ignore
     shifted = logits - ops.peak(logits, (logits.ndim - 1,))
     picked = ops.take_along_axis(shifted, ops.where(counted, labels, 0)[..., None])[..., 0]
+    if smoothing:
+        picked = picked * (1 - smoothing) + ops.mean(shifted, -1) * smoothing
     return ops.where(counted, ops.log(ops.sum(ops.exp(shifted), -1)) - picked, 0)
 
 
-def _cross_entropy_rule(g: Value, logits: Value, labels: Value, ignore: int) -> Value:
+def _cross_entropy_rule(
+    g: Value, logits: Value, labels: Value, ignore: int, smoothing: float
+) -> Value:
     counted, classes = labels != ignore, np.arange(logits.shape[-1], dtype=np.int32)
     predicted = ops.softmax(ops.where(counted[..., None], logits, 0))
-    right = ops.astype(labels, np.int32)[..., None] == classes
-    return ops.where(counted, g, 0)[..., None] * (predicted - right)
+    right = ops.astype(ops.astype(labels, np.int32)[..., None] == classes, logits.dtype)
+    return ops.where(counted, g, 0)[..., None] * (predicted - _smoothed(right, smoothing))
+
+
+def _smoothed(p: Value, smoothing: float) -> Value:
+    return p * (1 - smoothing) + smoothing / p.shape[-1] if smoothing else p
 
 
 cross_entropy_op = Op(
     "cross_entropy",
     Kind.REDUCTION,
-    lambda *x, axis, ignore: Backend.run(_cross_entropy, *x, ignore=ignore),
-    lambda g, y, *x, axis, ignore: Backend.run(_cross_entropy_rule, g, *x, ignore=ignore),
-    in_ops=lambda *x, axis, ignore: _cross_entropy(*x, ignore=ignore),
+    lambda *x, axis, **options: Backend.run(_cross_entropy, *x, **options),
+    lambda g, y, *x, axis, **options: Backend.run(_cross_entropy_rule, g, *x, **options),
+    in_ops=lambda *x, axis, **options: _cross_entropy(*x, **options),
 )
 
 
@@ -113,20 +121,21 @@ def cross_entropy(
     shares = counted  # of each row in the mean
     if weight is not None:
         shares = ops.where(counted, weight[ops.where(counted, labels, 0)], 0)
-    if smoothing:
+    if smoothing and weight is not None:  # each class then has its own share of each row
         p = (as_tensor(labels)[..., None] == np.arange(x.shape[-1])).astype(x.dtype)
         losses = _expected(ops.where(counted[..., None], x, 0), p, weight, smoothing)
         losses = ops.where(counted, losses, 0)
     else:
-        losses = cross_entropy_op(x, labels, axis=(labels.ndim,), ignore=ignore)
+        losses = cross_entropy_op(
+            x, labels, axis=(labels.ndim,), ignore=ignore, smoothing=smoothing
+        )
         losses = losses if weight is None else weigh_op(shares, losses)
     return _reduce(losses, reduction, shares).astype(logits.dtype)
 
 
 def _expected(logits: Value, p: Value, weight: Value, smoothing: float) -> Value:
     """−Σ weight · p · log softmax(logits), over the classes."""
-    if smoothing:
-        p = p * (1 - smoothing) + smoothing / p.shape[-1]
+    p = _smoothed(p, smoothing)
     return -ops.sum(weigh_op(p if weight is None else p * weight, ops.log_softmax(logits)), -1)
 
 

@@ -34,7 +34,7 @@ class Loop:
     records: list[StepRecord]
     first: Sequence[Value]  # the states before the first step, and after the last
     final: Sequence[Tensor]
-    sequences: Sequence[tuple[Tensor, int] | None]  # what each x is a slice of, and the axis
+    sequences: Sequence[tuple[Value, int] | None]  # what each x is a slice of, and the axis
     steps: int
     reverse: bool
     lengths: Array | None = None

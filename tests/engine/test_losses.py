@@ -89,3 +89,15 @@ def test_ignored_rows_may_hold_anything(options):
 def test_bad_options(loss, targets, options, message):
     with pytest.raises(ValueError, match=message):
         loss(LOGITS, targets, **options)
+
+
+@pytest.mark.parametrize("label_smoothing", [0.0, 0.1])
+def test_a_large_loss_equals_its_rows(label_smoothing):
+    logits, labels = np.tile([*LOGITS[0], [np.nan] * 4], (2000, 1)), [0, 3, 1, -100] * 2000
+
+    def results(rows):
+        x = mg.tensor(logits[:rows], requires_grad=True)
+        losses = mg.cross_entropy(x, labels[:rows], "none", label_smoothing=label_smoothing)
+        return np.c_[losses.numpy(), mg.grad(losses.sum(), x).numpy()][-4:]
+
+    assert_allclose(results(8000), results(4), 1e-12, equal_nan=False)

@@ -557,3 +557,12 @@ def test_large_index_gradients_count_repeats(layout):
         np.add.at(expected, key, weights)
         total = total + (x[key] * weights).sum()
     assert_allclose(mg.grad(total, x).numpy(), expected, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [((2, 3, 2, 1, 3), (2, 3, 2)), ((2, 1, 2, 3), (3, 3, 2)), ((2, 2, 3, 2, 1), (2, 1, 1, 2))],
+)
+def test_a_stack_of_weights_under_more_axes(shapes):
+    inputs = [np.random.default_rng(0).normal(size=shape) for shape in shapes]
+    check_call(mg.matmul, inputs, np.matmul)
