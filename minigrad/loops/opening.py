@@ -1,4 +1,4 @@
-"""A twin of a recorded graph, in which compiled programs have left their ops as plain Python does."""
+"""A twin of a recorded graph, in which each compiled program has been run op by op."""
 
 from __future__ import annotations
 

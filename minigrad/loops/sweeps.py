@@ -1,4 +1,4 @@
-"""Backward passes that only look: they keep every gradient, and ignore hooks and `requires_grad`."""
+"""Backward passes that only look: they keep every gradient and ignore hooks and `requires_grad`."""
 
 from __future__ import annotations
 

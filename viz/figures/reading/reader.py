@@ -248,8 +248,6 @@ class Reader:
     def _each_step(
         self, node: Node, time: Time, times: list[Time | None], depth: int = 0
     ) -> Sequence[Part]:
-        if _masks_nothing(node):
-            return [self.sequence(node.inputs[1], node.values[1], time, depth=depth)]
         inputs = [
             self.sequence(x, value, its, depth=depth) if its else self.constant(x, value)
             for x, value, its in zip(node.inputs, node.values, times)
@@ -310,18 +308,8 @@ class Reader:
         )
 
 
-# cross_entropy leaves out the targets that it is to ignore, even if there are none.
-
-
-def _masks_nothing(node: Node) -> bool:
-    return (
-        node.op is ops.where
-        and node.result.shape == np.shape(node.values[1])
-        and bool(np.all(node.values[0]))
-    )
-
-
 def _is_mean(node: Node) -> bool:
+    """cross_entropy divides a sum by the number of targets that count, which is mostly all."""
     total = getattr(node.inputs[0], "node", None) if node.op is ops.divide else None
     if not total or total.op is not ops.sum_op or needs_gradient(node.inputs[1]):
         return False
