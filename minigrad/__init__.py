@@ -14,6 +14,7 @@ from minigrad.compiler import get_num_threads, set_num_threads
 from minigrad.custom import defop
 from minigrad.derivatives import grad, hessian, jacobian, jvp
 from minigrad.files import load, save
+from minigrad.loops.jit import jit
 from minigrad.loops.scan import PlainLoopWarning, scan
 from minigrad.loops.timelines import timelines
 from minigrad.losses import binary_cross_entropy_with_logits, cross_entropy, mse_loss
@@ -125,6 +126,7 @@ __all__ = [
     "gradcheck",
     "hessian",
     "jacobian",
+    "jit",
     "jvp",
     "load",
     "log",

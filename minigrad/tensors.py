@@ -53,19 +53,23 @@ class HookHandle:
 class Changes:
     """Counts the changes that a traced function could depend on, so `jit` sees any at once."""
 
-    count = 0
+    values = 0  # of tensors
+    attributes = 0
 
 
 class Watched:
     """The base of modules and optimizers, whose attributes stay live under `jit`."""
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if not hasattr(getattr(type(self), name, None), "__set__"):
+            traced("attribute", self, name)
+            Changes.attributes += 1
         object.__setattr__(self, name, value)
-        Changes.count += 1
 
     def __delattr__(self, name: str) -> None:
+        traced("attribute", self, name)
         object.__delattr__(self, name)
-        Changes.count += 1
+        Changes.attributes += 1
 
 
 class Tensor(OpMethods):
@@ -144,8 +148,9 @@ class Tensor(OpMethods):
         self._replace(self._fitted(data, "values"))
 
     def _replace(self, array: Array) -> None:
+        Changes.attributes += array.dtype != self.dtype
         self._value = array
-        Changes.count += 1
+        Changes.values += 1
 
     def _fitted(self, data: Value, what: str) -> Array:
         array = to_array(data.numpy() if isinstance(data, Tensor) else data, self.dtype)
@@ -179,7 +184,7 @@ class Tensor(OpMethods):
                 raise ValueError("only a leaf can stop requiring a gradient; use .detach()")
             self.node, self.index = None, 0  # no gradient goes further back, so it is a leaf
         self.tracked = bool(wanted)
-        Changes.count += 1
+        Changes.attributes += 1
 
     @property
     def grad(self) -> Array | None:
@@ -241,7 +246,7 @@ class Tensor(OpMethods):
 
     def _watched(self, method: str) -> Notes:
         traced("set_hook", self)
-        Changes.count += 1
+        Changes.attributes += 1
         if not self.requires_grad:
             raise RuntimeError(
                 f"{method} needs a tensor that gets a gradient, and {self.describe()} does not; "

@@ -10,13 +10,14 @@ from numpy.typing import DTypeLike
 
 import minigrad as mg
 from minigrad.loops.body import Step
+from minigrad.loops.jit import trusted
 from minigrad.loops.nesting import Nesting, describe, flatten, unflatten
 from minigrad.models import pytorch
 from minigrad.models.cells import Cell, GRUCell, LSTMCell, RNNCell
 from minigrad.models.layers import Dropout, dropout_mask, features
 from minigrad.models.module import Module, check_probabilities, check_sizes
 from minigrad.models.recurrent_dropout import with_mask
-from minigrad.tensors import Array, Shape, Tensor, Value
+from minigrad.tensors import Array, Shape, Tensor, Value, as_tensor
 
 
 class Recurrent(Module):
@@ -96,33 +97,57 @@ class Recurrent(Module):
     @property
     def output_size(self) -> int:
         """The last axis of y. A cell need not declare its width, so one step is tried."""
-        cell, x = self.cells[-1], Tensor(np.zeros((2, self._top_input_size), self.dtype))
-        with mg.no_grad(), np.errstate(all="ignore"):
-            _, y = cell.step(unflatten(*initial_state_of(cell, 2, x.dtype)), x)
-        return int(y.shape[-1]) * self.directions
+        cell, x = self.cells[-1], Tensor(np.zeros((7, self._top_input_size), self.dtype))
+        try:
+            with mg.no_grad(), np.errstate(all="ignore"):
+                width = cell.step(unflatten(*initial_state_of(cell, 7, x.dtype)), x)[1].shape[-1]
+        except (ValueError, IndexError):  # as when it takes a tuple, whose other parts are unknown
+            width = getattr(cell, "output_size", self.hidden_size)
+        return int(width) * self.directions
 
     def forward(self, x: Value, state: Any = None, lengths: Value = None) -> tuple[Tensor, Any]:
-        x = features(self, x, self.input_size, self.dtype)
-        rank = x.ndim
-        if rank == 2:
-            x, lengths = x[:, None], None if lengths is None else np.reshape(lengths, -1)
-        elif rank != 3:
-            axes = "batch, steps" if self.batch_first else "steps, batch"
-            raise ValueError(f"x must be ({axes}, features) or (steps, features), not {x.shape}")
-        elif self.batch_first:
-            x = x.swapaxes(0, 1)
+        for cell in self.cells:
+            if type(cell) not in _BUILT_IN or "step" in cell.__dict__:
+                return self._forward(x, state, lengths)
+        # Only minigrad's own cells are known to be pure, and need not be traced on every call.
+        x = x if type(x) in (np.ndarray, tuple) else as_tensor(x)
+        return _compiled_forward(self, x, state, None if lengths is None else as_tensor(lengths))
 
-        rows = x.shape[1:2] if rank == 3 else ()  # the state's batch axis, if it has one
-        y, state = self._run(x, state, lengths, rows)
+    def _forward(self, x: Value, state: Any, lengths: Value) -> tuple[Tensor, Any]:
+        x, *others = x if _is_several(x) else [x]
+        xs = [features(self, x, self.input_size, self.dtype), *map(self._beside, others)]
+        rank = xs[0].ndim
+        if rank not in (2, 3):
+            axes = "batch, steps" if self.batch_first else "steps, batch"
+            raise ValueError(
+                f"x must be ({axes}, features) or (steps, features), not {xs[0].shape}"
+            )
+        if any(other.shape[: rank - 1] != xs[0].shape[:-1] for other in xs):
+            raise ValueError(
+                f"each part of x needs the same steps and batch as the first, {xs[0].shape[:-1]}, "
+                f"but their shapes are {[part.shape for part in xs]}"
+            )
+        if rank == 2:
+            xs = [part[:, None] for part in xs]
+            lengths = None if lengths is None else mg.reshape(lengths, -1)
+        elif self.batch_first:
+            xs = [part.swapaxes(0, 1) for part in xs]
+
+        rows = xs[0].shape[1:2] if rank == 3 else ()  # the state's batch axis, if it has one
+        y, state = self._run(xs, state, lengths, rows)
         if rank == 2:
             return y[:, 0], state
         return y.swapaxes(0, 1) if self.batch_first else y, state
 
-    def _run(self, x: Value, state: Any, lengths: Value, rows: Shape) -> tuple[Value, Any]:
-        """Run each cell over x, which is (steps, batch, features)."""
-        ends, y, count = [], x, len(self.cells)
+    def _beside(self, part: Value) -> Tensor:
+        part = as_tensor(part)
+        return as_tensor(part.astype(self.dtype) if part.dtype.kind == "f" else part)
+
+    def _run(self, xs: list[Tensor], state: Any, lengths: Value, rows: Shape) -> tuple[Value, Any]:
+        """Run each cell over x, which is (steps, batch, features), and whatever is beside it."""
+        (y, *others), ends, count = xs, [], len(self.cells)
         for index, cell in enumerate(self.cells):
-            start, nesting = initial_state_of(cell, x.shape[1], x.dtype)
+            start, nesting = initial_state_of(cell, y.shape[1], xs[0].dtype)
             if state is not None:
                 start = _share_of(state, index, (count, *rows), start, nesting)
             step: Step = cell.step
@@ -131,11 +156,15 @@ class Recurrent(Module):
                 step = with_mask(step, mask)
 
             reverse = self.bidirectional and index % 2 == 1
-            if index and not reverse:  # a new layer, which reads the one below
-                x = Dropout(self.dropout)(y) if self.dropout and self.training else y
-            first = unflatten(start, nesting)
+            if not reverse:  # a new layer, which reads the one below
+                x = Dropout(self.dropout)(y) if index and self.dropout and self.training else y
             last, outputs = mg.scan(
-                step, first, x, reverse=reverse, lengths=lengths, checkpoint=self.checkpoint
+                step,
+                unflatten(start, nesting),
+                (x, *others) if others else x,
+                reverse=reverse,
+                lengths=lengths,
+                checkpoint=self.checkpoint,
             )
             y = mg.concat([y, outputs], -1) if reverse else outputs
             ends.append(flatten(last, nesting)[0])
@@ -153,6 +182,15 @@ class Recurrent(Module):
     def load_torch_state(self, arrays: Mapping[str, Value], prefix: str = "") -> None:
         """Take the weights from a PyTorch `state_dict()`, in which they may have a `prefix`."""
         pytorch.from_torch(self.cells, self.directions, arrays, prefix)
+
+
+_BUILT_IN = RNNCell, LSTMCell, GRUCell
+_compiled_forward = trusted(Recurrent._forward)
+
+
+def _is_several(x: Value) -> bool:
+    """Whether x is a tuple such as (x, dt), and not one of numbers or of steps."""
+    return type(x) is tuple and len(x) > 0 and getattr(x[0], "ndim", 0) >= 2
 
 
 def _check_cell_class(cell: Any) -> None:

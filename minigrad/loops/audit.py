@@ -12,7 +12,7 @@ import time
 import types
 import weakref
 import zlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -84,7 +84,8 @@ def audited(
             else:  # not at the first step, which may fill caches
                 trace, audit.side_effect = side_effect_of(step, trace_next)
                 audit.looked = True
-            if not audit.side_effect and (obstacle := difference(first, trace)):
+            obstacle = difference(program, constants, trace.program(), trace.constants.values())
+            if obstacle and not audit.side_effect:
                 audit.repeats, audit.seconds = 0, 0.0
                 raise give_up(obstacle)
             audit.repeats, audit.constants = audit.repeats + 1, marks
@@ -95,11 +96,13 @@ def audited(
         traces.clear()  # they are in a cycle
 
 
-def difference(first: Trace, later: Trace) -> str | None:
+def difference(
+    first: Program, constants: Iterable[Value], later: Program, new: Iterable[Value]
+) -> str | None:
     """Why one trace cannot stand for another, in words that follow "because"."""
-    if first.program() != later.program():
+    if first != later:
         return "its ops change from one run to the next"
-    if not all(map(_is_same, first.constants.values(), later.constants.values())):
+    if not all(map(_is_same, constants, new)):
         return (
             "a number or an array in it changes from one run to the next, as a counter does, or "
             "random numbers that are not mg.random's"

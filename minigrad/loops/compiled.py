@@ -13,10 +13,11 @@ from minigrad.backward import backpropagate
 from minigrad.graph import Node, Op
 from minigrad.modes import mode, switched
 from minigrad.tensors import NUMBERS, Array, Tensor, Value, wrap
-from minigrad.tracing.derivatives import Pullback, reached, to_save, vjp
+from minigrad.tracing.derivatives import Pullback, to_save, tracked_slots, vjp
 from minigrad.tracing.program import Program
 from minigrad.tracing.rewriting import pruned
 from minigrad.tracing.scans import with_saved_values
+from minigrad.tracing.tracer import gradients_op
 
 
 class Compiled:
@@ -24,26 +25,32 @@ class Compiled:
 
     `forward` is the form that runs. After the program's own outputs, it has those that its
     derivative reads. The inputs from `stable` on seldom change, as weights do not in inference.
+    Only the first `count` outputs are results, if the rest are effects.
     """
 
-    def __init__(self, program: Program, needs_grad: tuple[int, ...], stable: int) -> None:
-        self.program, self.needs_grad, self.count = program, needs_grad, len(program.outputs)
-        self.forward = compiler.prepare(program)
+    def __init__(
+        self, program: Program, needs_grad: tuple[int, ...], stable: int, count: int | None = None
+    ) -> None:
+        self.program, self.needs_grad = program, needs_grad
+        self.count = len(program.outputs[:count])
         self._flags = tuple(i in needs_grad for i in range(len(program.inputs)))
-        if needs_grad:
+        tracked = tracked_slots(program, [program.inputs[i] for i in needs_grad])
+        self.tracked = [slot in tracked for slot in program.outputs[:count]]
+        self.forward = compiler.prepare(program)
+        # A program that takes a derivative itself is seldom differentiated again.
+        if any(self.tracked) and all(each.op is not gradients_op for each in program.instructions):
             forward = with_saved_values(self.forward)
             saved = to_save(forward, self._flags, forward.inputs + forward.outputs)
             self.forward = pruned(replace(forward, outputs=(*forward.outputs, *saved)))
-        sources = {program.inputs[i] for i in needs_grad}
-        self.tracked = [not sources.isdisjoint(reached(program, [y])) for y in program.outputs]
         self.kernel = compiler.Kernel(self.forward, len(program.inputs) if needs_grad else stable)
         self._backward: dict[tuple[int, ...], tuple[Pullback, list[int]]] = {}
 
-    def __call__(self, inputs: Sequence[Value], values: Sequence[Value]) -> list[Tensor]:
-        """Run on the inputs' values. Raises compiler.Fault if a check fails."""
-        results = self.kernel(values)
-        if not self.needs_grad:
-            return [*map(wrap, results)]
+    def outputs(
+        self, inputs: Sequence[Value], values: Sequence[Value], results: tuple[Array, ...]
+    ) -> list[Tensor]:
+        """The kernel's results as tensors, in the graph if they carry gradients."""
+        if not any(self.tracked):
+            return [*map(wrap, results[: self.count])]
         node = Node(call_op, inputs, values, {"function": self}, results, self.needs_grad)
         return [wrap(results[i], flag, node, i) for i, flag in enumerate(self.tracked)]
 
@@ -82,8 +89,9 @@ def call(program: Program, inputs: Sequence[Value], stable: int | None = None) -
             if x.tracked:
                 needs_grad.append(i)
     stable = len(inputs) if stable is None else stable
+    function = compiled(program, tuple(needs_grad) if mode.grad else (), stable)
     try:
-        return compiled(program, tuple(needs_grad) if mode.grad else (), stable)(inputs, values)
+        return function.outputs(inputs, values, function.kernel(values))
     except compiler.Fault:
         pass
     return program(*inputs)  # which raises the error that a user would have got

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -10,9 +9,10 @@ import numpy as np
 
 from minigrad import ops
 from minigrad.files.matching import matched
-from minigrad.modes import Backend
+from minigrad.loops.jit import trusted
+from minigrad.modes import no_grad
 from minigrad.optim import rules
-from minigrad.optim.parameters import distinct, read, write
+from minigrad.optim.parameters import distinct
 from minigrad.tensors import Array, Tensor, Value, Watched, tensor
 
 Rule = Callable[..., rules.New]
@@ -53,26 +53,26 @@ class Optimizer(Watched):
             setattr(self, name, value)
         self.counts = tensor([0] * len(self.parameters))  # how many updates each has had
         # In float16, the square of a small gradient is 0, and so is eps.
-        self.moments = [
-            [tensor(np.zeros(p.shape, np.promote_types(p.dtype, "f4"))) for _ in self.moment_names]
-            for p in self.parameters
-        ]
+        zeros = (np.zeros(p.shape, np.promote_types(p.dtype, "f4")) for p in self.parameters)
+        self.moments = tuple(tuple(tensor(each) for _ in self.moment_names) for each in zeros)
 
     def rule(self, t: Value, **settings: Value) -> tuple[Rule, tuple[Value, ...]]:
         """The rule and its numbers, where `t` says which update each parameter is at, from 1."""
         raise NotImplementedError
 
+    @trusted
+    @no_grad()
     def step(self) -> None:
         """Update each parameter that has a gradient."""
-        gradients, counts = [p.grad for p in self.parameters], read(self.counts)
-        rule, numbers = self.rule(counts + 1, **{k: read(x) for k, x in self.settings.items()})
+        gradients: list[Value] = [p.grad for p in self.parameters]
+        rule, numbers = self.rule(self.counts + 1, **self.settings)
         table = ops.stack([number + np.zeros(len(gradients)) for number in numbers], 1)
-        for p, g, moments, row in zip(self.parameters, gradients, self.moments, table):
+        for i, (p, g, moments) in enumerate(zip(self.parameters, gradients, self.moments)):
             if g is not None:
-                new = Backend.run(_updated, read(p), g, row, *map(read, moments), rule=rule)
-                for x, values in zip([p, *moments], new):
-                    write(x, values)
-        write(self.counts, counts + np.array([g is not None for g in gradients]))
+                w, g, row = (ops.astype(x, moments[0].dtype) for x in (p, g, table[i]))
+                for x, values in zip([p, *moments], rule(w, g, *moments, *row)):
+                    x.assign(values)
+        self.counts.assign(self.counts + [g is not None for g in gradients])
 
     def zero_grad(self) -> None:
         """Forget the gradients, to which `backward` would otherwise add."""
@@ -97,12 +97,6 @@ class Optimizer(Watched):
         for i, moments in enumerate(self.moments):
             found |= {f"{i}.{name}": x for name, x in zip(self.moment_names, moments)}
         return found
-
-
-def _updated(w: Value, g: Value, numbers: Value, *moments: Value, rule: Rule) -> list[Value]:
-    widened = functools.partial(ops.astype, dtype=moments[0].dtype)
-    new, *rest = rule(widened(w), widened(g), *moments, *widened(numbers))
-    return [ops.astype(new, w.dtype), *rest]
 
 
 class SGD(Optimizer):

@@ -2,10 +2,7 @@
 
 from collections.abc import Iterable
 
-import numpy as np
-
-from minigrad.modes import mode
-from minigrad.tensors import Tensor, Value
+from minigrad.tensors import Tensor
 
 
 def distinct(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
@@ -28,18 +25,3 @@ def distinct(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
                 "arithmetic on an array, then call mg.tensor(array, requires_grad=True)"
             )
     return list(dict.fromkeys(given))
-
-
-# An update is written once, in ops. They compute on arrays, and under `jit` they record.
-
-
-def read(x: Tensor) -> Value:
-    return x.numpy() if mode.trace is None else x.detach()
-
-
-def write(x: Tensor, values: Value) -> None:
-    """Assign new values that nothing else holds."""
-    if mode.trace is None:
-        x._replace(np.asarray(values))
-    else:
-        x.assign(values)

@@ -15,11 +15,11 @@ import numpy as np
 from minigrad.optim.parameters import distinct
 from minigrad.parallel.job import broadcast, gather, rank, size, summed
 from minigrad.random import uniform
-from minigrad.tensors import Shape, Tensor, Value
+from minigrad.tensors import Shape, Tensor, Value, Watched
 
 
 @dataclass
-class _Share:
+class _Share(Watched):
     """This rank's `rows` of a batch."""
 
     rows: range | None = None

@@ -22,6 +22,15 @@ from minigrad.tracing.rewriting import filled, literal_op, trace
 _COSTLY = {ops.sin, ops.cos, ops.power_op}  # though element-wise
 
 
+def tracked_slots(program: Program, sources: Iterable[int]) -> set[int]:
+    """The slots that require gradients, if these do."""
+    slots = set(sources)
+    for op, inputs, outputs, _ in program.instructions:
+        if op.differentiable and not slots.isdisjoint(inputs):
+            slots.update(slot for slot in outputs if program.specs[slot].kind == "f")
+    return slots
+
+
 def reached(program: Program, outputs: Iterable[int]) -> set[int]:
     """The slots that a gradient gets to from these."""
     slots = {slot for slot in outputs if program.specs[slot].kind == "f"}

@@ -142,7 +142,7 @@ class Trace:
         outer: Any = mode.trace
         try:
             mode.trace = self
-            results = function(*[Tracer(link, *pair) for pair in enumerate(self.specs)])
+            results = function(*[Tracer(link, slot, self.specs[slot]) for slot in self.arguments])
             if self.obstacle is not None:
                 return results
             self.outputs = tuple(map(self.slot_of, results))
@@ -249,7 +249,7 @@ class Trace:
     def intercept(self, method: str, *arguments: Any) -> Any:
         if hasattr(self, method):
             return getattr(self, method)(*arguments)
-        if method in ("get_grad", "set_requires_grad"):
+        if method in ("attribute", "get_grad", "set_requires_grad"):
             return self.outer.intercept(method, *arguments) if self.outer else NotImplemented
         self.abandon(f"it calls {blame.entry()}")
         return NotImplemented

@@ -52,13 +52,18 @@ class Kernel:
         self._serial = None if call.wants_threads else call
         return call
 
-    def __call__(self, values: Sequence[Value]) -> tuple[Array, ...]:
+    def arrays_of(self, values: Sequence[Value], first: int = 0) -> list[Array]:
+        """The inputs from `first` on, as native code needs them."""
         try:
-            arrays = [*map(_as_array, values, self.input_dtypes, itertools.repeat("C"))]
+            arrays = [*map(_as_array, values, self.input_dtypes[first:], itertools.repeat("C"))]
         except OverflowError as error:  # a Python number
             raise Fault from error
-        if [*map(_shape, arrays)] != self.input_shapes:
+        if [*map(_shape, arrays)] != self.input_shapes[first:]:
             raise RuntimeError(f"code for {self.input_shapes} was given {[*map(_shape, arrays)]}")
+        return arrays
+
+    def __call__(self, values: Sequence[Value]) -> tuple[Array, ...]:
+        arrays = self.arrays_of(values)
         call = self._serial or self.current()
         return call.run(arrays, call.set_up(arrays, values))
 

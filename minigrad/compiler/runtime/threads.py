@@ -32,7 +32,7 @@ def set_num_threads(count: int) -> None:
     if not isinstance(count, int | np.integer) or count < 1:
         raise ValueError(f"the number of threads must be a whole number from 1 up, not {count!r}")
     _chosen_threads = min(int(count), MOST_THREADS)
-    Changes.count += 1
+    Changes.attributes += 1
 
 
 def get_num_threads() -> int:

@@ -1,0 +1,217 @@
+"""What `jit` keeps of a traced call, and does again when a call is like it."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minigrad import compiler, random
+from minigrad.loops.arguments import Source
+from minigrad.loops.compiled import compiled
+from minigrad.loops.effects import ArrayArgument, EffectsTrace
+from minigrad.loops.guards import Guards, set_attributes
+from minigrad.modes import mode
+from minigrad.tensors import NUMBERS, Array, Changes, Tensor, Value, wrap
+from minigrad.tracing.requests import with_counter
+from minigrad.tracing.tracer import gradients_op
+
+AGAIN: Any = object()  # a call is not like this one, and must be looked up or traced
+
+_value = operator.attrgetter("_value")
+
+
+class Slot:
+    """Stands for a tensor in a function's result."""
+
+
+class Call(NamedTuple):
+    """`data` has the tensors that the arguments' tensors and arrays were to the function."""
+
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]
+    data: list[Tensor]
+
+
+class Plain:
+    """A call that could not be compiled, so that those like it go straight to the function."""
+
+    audited = True
+
+    def __init__(self, function: Callable[..., Any], call: Call, guards: Guards) -> None:
+        self.function, self.guards = function, guards
+        self.objects: list[Any] = []  # references to the arguments that count by their ids
+        self.checked = -1  # the count of `Changes` at which the attributes were last compared
+        self.source = source = Source("arguments, options")
+        switches = source.name(mode)
+        source.expect(f"{switches}.grad", mode.grad)
+        source.expect(f"{switches}.precision", mode.precision)
+        source.expect_arguments("arguments", call.arguments)
+        source.expect_arguments("options", call.options) if call.options else source.refuse(
+            "options"
+        )
+        guards.write(source)
+        self.match = source.returning("True")
+
+    def serves(self, arguments: Any, options: Any) -> Any:
+        if self.checked != Changes.attributes:
+            now = Changes.attributes
+            if not self.guards.hold():
+                return None
+            self.checked = now
+            self.forget()
+        return self.match(arguments, options)
+
+    def __call__(self, arguments: Any, options: Any) -> Any:
+        return self.function(*arguments, **options) if self.serves(arguments, options) else AGAIN
+
+    def forget(self) -> None:
+        """Let go of what was only kept for the very next call."""
+
+
+class Bound(NamedTuple):
+    """The values of the closed-over tensors, and what was made of them."""
+
+    version: int
+    values: list[Value]
+    arrays: list[Array]
+    call: Any
+    setup: Array
+
+
+class Replay(Plain):
+    """The program's inputs are the arguments, old gradients, the random counter, and constants."""
+
+    audited = False
+    bound: Bound | None = None
+
+    def __init__(
+        self, function: Callable[..., Any], call: Call, trace: EffectsTrace, result: Any
+    ) -> None:
+        super().__init__(function, call, trace.guards)
+        self.traced, self.writes = trace.program(), trace.writes
+        program, self.effects = trace.pure()
+        data = [*dict.fromkeys(call.data)]
+        own, count = len(data), len(trace.constants)
+        self.constants = trace.closed()
+        order = program.inputs[:own] + program.inputs[count:] + program.inputs[own:count]
+        first = len(order) - len(self.constants)
+        program, self.draws = with_counter(replace(program, inputs=order), first)
+        first += bool(self.draws)
+
+        inputs = [*data, *[None] * (first - own), *self.constants]
+        needs_grad = tuple(
+            i for i, x in enumerate(inputs) if mode.grad and getattr(x, "tracked", False)
+        )
+        learns = any(each.op is gradients_op for each in program.instructions)
+        stable = len(inputs) if self.effects.assigned else first
+        self.compiled = compiled(program, needs_grad, stable, len(trace.outputs))
+        self.has_graph = any(self.compiled.tracked)
+        self.has_effects = any(self.effects[2:]) or bool(self.writes)
+        self._write_match(call, learns)
+
+        source, results = Source("results"), iter(range(len(trace.outputs)))
+
+        def leaf(x: Any) -> str:
+            if x is Slot:
+                return f"results[{next(results)}]"
+            return source.name(x) + ".copy()" * isinstance(x, np.ndarray)
+
+        self.build = source.returning(source.built(result, leaf))
+
+    def _write_match(self, call: Call, learns: bool) -> None:
+        """Add which arguments must be the very tensors that they were, and which must not be."""
+        source, effects = self.source, self.effects
+        changed = {x for part in effects for x in part}
+        closed_over = source.name({*map(id, self.constants), *map(id, changed)})
+        variables: dict[Tensor, str] = {}
+        for name, x in zip(source.data, call.data):
+            is_plain_leaf = x.node is None and not (x.leaf_notes and x.leaf_notes.hooks)
+            if x in variables:
+                source.refuse(f"{name} is not {variables[x]}")
+            elif (
+                x in changed or self.guards.reach(x) or (learns and x.tracked and not is_plain_leaf)
+            ):
+                source.refuse(f"{name} is not {source.name(x)}")
+            elif type(x) is Tensor and (learns or changed):
+                tracked = [f"{name} is {other}" for y, other in variables.items() if y.tracked]
+                unlike = [
+                    *tracked,
+                    f"{name}.node",
+                    f"{name}.leaf_notes and {name}.leaf_notes.hooks",
+                ]
+                source.refuse(f"id({name}) in {closed_over}", *unlike * x.tracked)
+            variables.setdefault(x, name)
+        for x in effects.accumulated + effects.empty:
+            source.refuse(f"{source.name(x)}.stored_grad is {'not ' * (x in {*effects.empty})}None")
+
+        # A node keeps its inputs, so it needs a copy of an array. Native code only reads them.
+        dense, copied = source.name(np.ascontiguousarray), source.name(np.array)
+        arrays, tensors = [], []
+        for x, name in variables.items():
+            if isinstance(x, ArrayArgument) and self.has_graph:
+                name = source.variable(f"{source.name(wrap)}({copied}({name}, order='C'))")
+            is_tensor = self.has_graph or not isinstance(x, ArrayArgument)
+            arrays.append(f"{dense}({name}{'._value' * is_tensor}), ")
+            tensors.append(f"{name}, ")
+        self.match = source.returning(f"[{''.join(arrays)}], [{''.join(tensors)}]")
+
+    def data_of(self, call: Call) -> tuple[list[Array], list[Tensor]]:
+        """What `match` would give, had the traced call changed nothing that it checks."""
+        data = [*dict.fromkeys(call.data)]
+        return [np.ascontiguousarray(x._value) for x in data], data
+
+    def __call__(self, arguments: Any, options: Any) -> Any:
+        if (found := self.serves(arguments, options)) is None:
+            return AGAIN
+        result = self.run(*found)
+        return self.function(*arguments, **options) if result is AGAIN else result
+
+    def run(self, arrays: list[Array], data: list[Tensor]) -> Any:
+        """The function's result, or AGAIN if a check in it fails. Then nothing has changed."""
+        if self.effects.accumulated:
+            arrays += [np.ascontiguousarray(x.stored_grad) for x in self.effects.accumulated]
+        if self.draws:
+            arrays.append(random.advance(self.draws))
+        try:
+            bound = self.bound
+            if bound is None or bound.version != Changes.values:
+                bound = self.bound = self._bind(arrays)
+            results = bound.call.run(arrays + bound.arrays, bound.setup)
+        except compiler.Fault:
+            random.advance(-self.draws)
+            return AGAIN
+        if self.has_graph:
+            made = [*map(wrap, arrays[len(data) :])]
+            values = [*map(_value, data), *arrays[len(data) :], *bound.values]
+            tensors = self.compiled.outputs([*data, *made, *self.constants], values, results)
+        else:
+            tensors = [*map(wrap, results[: self.compiled.count])]
+        if self.has_effects:
+            self._commit(results[self.compiled.count :])
+        return self.build(tensors)
+
+    def _bind(self, arrays: list[Array]) -> Bound:
+        version, kernel = Changes.values, self.compiled.kernel
+        values = [x if type(x) in NUMBERS else x._value for x in self.constants]
+        dense, call = kernel.arrays_of(values, len(arrays)), kernel.current()
+        return Bound(version, values, dense, call, call.set_up(arrays + dense, [*arrays, *values]))
+
+    def _commit(self, results: Sequence[Array]) -> None:
+        effects, rest = self.effects, iter(results)
+        for x, array in zip(effects.assigned, rest):
+            x._value = array
+        for x, array in zip(effects.graded, rest):
+            x.stored_grad = array
+        for x in effects.cleared:
+            x.stored_grad = None
+        if effects.assigned:
+            Changes.values += 1
+            self.forget()
+        set_attributes(self.writes)
+
+    def forget(self) -> None:
+        self.bound = None
