@@ -148,4 +148,4 @@ def _masking(scan: ScanSpec) -> ScanSpec:
 
     mask = Spec(specs[0].shape[:1], np.dtype(bool))
     masked = trace(step, [*specs[:changing], mask, *specs[changing:], *specs[:count]])
-    return scan._replace(step=masked, sequences=scan.sequences + 1, ragged=False)
+    return scan._replace(step=masked, sequences=scan.sequences + 1, ragged=False, by_row=())
