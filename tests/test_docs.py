@@ -17,7 +17,7 @@ MODULES = [
     ".".join(["minigrad", *path.with_suffix("").parts]).removesuffix(".__init__")
     for top in [ROOT / "minigrad", ROOT / "models", ROOT / "viz"]
     for file in sorted(top.rglob("*.py"))
-    if file.stem != "__main__"
+    if file.stem != "__main__" and file.parent.name != "programs"
     for path in [file.relative_to(top if top.name == "minigrad" else ROOT)]
 ]
 

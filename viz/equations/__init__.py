@@ -114,19 +114,16 @@ def _paragraphs(derivation: Derivation, latex: bool) -> Iterator[list[tuple[str,
         return [(symbol.at(), printer.definition(symbol, x)) for symbol, x in lines]
 
     yield written(derivation.forward)
-    yield written(derivation.backward)
+    yield (backward := written(derivation.backward))
     key = [*derivation.symbols.key.items()]
     if derivation.blocks:
         key.append((", ".join(map(" = ".join, written(derivation.blocks))), "blocks of columns"))
-    if derivation.backward:
-        key += [
-            ("δ", "the gradient of the loss L, along all paths"),
-            ("∂L_t", "the part of it that comes in through the outputs of step t"),
-            (
-                printer.later(1).time(),
-                "at the end, the final state's gradient replaces these terms",
-            ),
-        ]
+    legend = [
+        ("δ", "the gradient of the loss L, along all paths"),
+        ("∂L_t", "the part of it that comes in through the outputs of step t"),
+        (printer.later(1).time(), "at the end, the final state's gradient replaces these terms"),
+    ]
+    key += [entry for entry in legend if any(entry[0] in right for _, right in backward)]
     yield key
 
 

@@ -2,68 +2,112 @@
 
 const all = (selector, within = document) => [...within.querySelectorAll(selector)];
 
-// Values on hover. The browser's own tooltips are slow to come, and a phone has none.
-const tip = document.getElementById("tip");
-for (const title of all(".graph g > title")) {
-  title.parentNode.dataset.tip = title.textContent;
-  title.remove();
+for (const button of all(".copy")) {
+  button.onclick = async () => {
+    const code = button.parentNode.querySelector("code");
+    getSelection().selectAllChildren(code); // for Ctrl-C, where the browser refuses
+    await navigator.clipboard.writeText(code.textContent);
+    getSelection().removeAllRanges();
+    button.textContent = "Copied";
+  };
+  button.onblur = () => (button.textContent = "Copy");
 }
 
+// A figure never shrinks its text. Where it does not fit, it scrolls, and says so.
+for (const svg of all(".graph svg")) {
+  svg.style.minWidth = `${0.95 * svg.viewBox.baseVal.width}px`;
+  svg.style.maxWidth = `${1.15 * svg.viewBox.baseVal.width}px`;
+}
+for (const box of all(".scroll")) {
+  const sign = () => box.parentNode.classList.toggle("cut", box.scrollWidth > box.clientWidth);
+  new ResizeObserver(sign).observe(box);
+}
+
+// Values by pointer or keyboard. The browser's own tooltips are slow to come, and a phone has none.
+for (const figure of all(".graph")) {
+  const seen = new Set();
+  for (const title of all("g > title", figure)) {
+    const part = title.parentNode;
+    part.dataset.tip = title.textContent;
+    title.remove();
+    if (part.matches(".node:not(.backward)") && !seen.has(part.dataset.tip)) {
+      seen.add(part.dataset.tip);
+      part.setAttribute("tabindex", 0);
+      part.setAttribute("aria-label", part.dataset.tip);
+    }
+  }
+}
+
+const tip = document.getElementById("tip");
 function showTip(event) {
-  const part = event.target.closest("[data-tip]");
+  const part = event.target.closest?.("[data-tip]");
   tip.hidden = !part;
   if (!part) return;
+  if (event.type === "focusin") part.scrollIntoView({ block: "nearest", inline: "nearest" });
   tip.textContent = part.dataset.tip;
-  const right = document.documentElement.clientWidth - tip.offsetWidth - 8;
-  const above = event.clientY - tip.offsetHeight - 16;
-  tip.style.left = `${Math.max(8, Math.min(event.clientX + 12, right))}px`;
-  tip.style.top = `${above > 0 ? above : event.clientY + 24}px`;
+  const { clientX: x, clientY: y } = event;
+  const { left, bottom } = x === undefined ? part.getBoundingClientRect() : { left: x, bottom: y };
+  const most = document.documentElement.clientWidth - tip.offsetWidth - 8;
+  tip.style.left = `${Math.max(8, Math.min(left, most))}px`;
+  tip.style.top = `${scrollY + bottom + 16}px`;
 }
-addEventListener("pointermove", showTip);
-addEventListener("pointerdown", showTip);
-addEventListener("touchmove", () => (tip.hidden = true));
-addEventListener("wheel", () => (tip.hidden = true));
-
-// The unrolled figure, a frame at a time: each step, the loss, and each step again on the way back.
-const stepper = document.getElementById("stepper");
-const [back, next] = all("button", stepper);
-const captions = all("li", stepper);
-const last = captions.length - 1;
-const steps = last / 2;
-
-// A gradient that is written inside a box is known by its colour.
-const colour = stepper.querySelector(".backward text").getAttribute("fill");
-for (const text of all(`g:not(.legend) > text[fill="${colour}"]`, stepper)) {
-  text.classList.add("backward");
+for (const type of ["pointermove", "pointerdown", "focusin"]) addEventListener(type, showTip);
+for (const type of ["focusout", "keydown", "wheel", "touchmove"]) {
+  addEventListener(type, () => (tip.hidden = true));
 }
 
-function frameOf(part) {
-  const step = part.closest("g").getAttribute("class").match(/step-(\d+)/);
-  if (!step) return steps;
-  return part.classList.contains("backward") ? last + 1 - step[1] : step[1] - 1;
-}
+// An unrolled figure, a frame at a time: each step, the loss, and each step again on the way back.
+for (const stepper of all(".stepper")) {
+  stepper.append(document.getElementById("controls").content.cloneNode(true));
+  const [back, next] = all("button", stepper);
+  const box = stepper.querySelector(".scroll");
+  const printed = stepper.parentNode.querySelector("samp").textContent;
+  const captions = printed.match(/^(Forward|The loss|Backward).*/gm);
+  const last = captions.length - 1;
 
-let frame = last;
-function show(wanted) {
-  frame = wanted;
-  for (const part of all("[class*=step-], .tail, .backward", stepper)) {
-    part.classList.toggle("later", frameOf(part) > frame);
+  // A gradient that is written inside a box is known by its colour.
+  const colour = stepper.querySelector(".backward text").getAttribute("fill");
+  for (const text of all(`text[fill="${colour}"]`, stepper)) text.classList.add("backward");
+
+  function frameOf(part) {
+    const step = part.closest("g").getAttribute("class").match(/step-(\d+)/);
+    if (part.matches(".backward")) return step ? last + 1 - step[1] : last / 2;
+    return step ? step[1] - 1 : last / 2;
   }
-  stepper.querySelector("output").innerHTML = captions[frame].innerHTML;
-  back.disabled = frame === 0;
-  next.textContent = frame === last ? "Start ↺" : "Next →";
-}
 
-back.onclick = () => show(frame - 1);
-next.onclick = () => show((frame + 1) % captions.length);
-stepper.querySelector("figcaption").hidden = false;
-show(last);
+  let frame;
+  function show(wanted) {
+    frame = Math.max(0, Math.min(wanted, last));
+    for (const part of all("[class*=step-], .tail, .backward", stepper)) {
+      part.classList.toggle("later", frameOf(part) > frame);
+    }
+    const step = Math.min(frame, last - frame) + 1;
+    const now = all(frame === last / 2 ? ".node.tail" : `.cluster.step-${step}`, stepper);
+    for (const part of all("g", stepper)) part.classList.toggle("now", now.includes(part));
+    const [inner, outer] = [now.at(-1), box].map((each) => each.getBoundingClientRect());
+    box.scrollLeft += (inner.left + inner.right - outer.left - outer.right) / 2;
+    stepper.querySelector("output").textContent = `${captions[frame].replace("-", "−")}.`;
+    back.setAttribute("aria-disabled", frame === 0); // a disabled button would lose the focus
+    next.textContent = frame === last ? "Start ↺" : "Next →";
+  }
+
+  back.onclick = () => show(frame - 1);
+  next.onclick = () => show((frame + 1) % captions.length);
+  stepper.tabIndex = 0;
+  stepper.onkeydown = (event) => {
+    const move = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+    if (!move || event.altKey) return;
+    event.preventDefault();
+    show(frame + move);
+  };
+  show(0);
+}
 
 // Each of the LSTM's equations lights up its part of the cell.
 for (const equation of all("[data-part]")) {
-  equation.onpointerenter = equation.onfocus = () => {
+  equation.onpointermove = equation.onfocus = () => {
     for (const part of all("#cell [data-tip]")) {
-      part.classList.toggle("chosen", part.dataset.tip.startsWith(`${equation.dataset.part} at `));
+      part.classList.toggle("now", part.dataset.tip.startsWith(`${equation.dataset.part} at `));
     }
   };
 }
