@@ -6,7 +6,7 @@ weights as the last update left them.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,8 @@ import numpy as np
 import minigrad as mg
 from minigrad.loops.nesting import flatten, unflatten
 from minigrad.models.module import check_sizes
-from minigrad.models.recurrent import Recurrent
-from minigrad.tensors import Tensor, Value, as_tensor
+from minigrad.models.recurrent import Recurrent, is_several
+from minigrad.tensors import Value, as_tensor
 
 
 def detach(state: Any) -> Any:
@@ -35,10 +35,10 @@ def truncated_bptt(
     [(0, (3, 4)), (3, (2, 4))]
     """
     check_sizes(window=window)
-    x, before_time = _with_time_axis(layer, x)
-    for start in range(0, x.shape[len(before_time)], window):
+    part, length, _ = _in_time(layer, x)
+    for start in range(0, length, window):
         steps = slice(start, start + window)
-        y, state = layer(x[*before_time, steps], state)
+        y, state = layer(part(steps), state)
         state = detach(state)
         yield steps, y
 
@@ -56,20 +56,25 @@ def online_bptt(
     """
     if window is not None:
         check_sizes(window=window)
-    x, before_time = _with_time_axis(layer, x)
+    part, length, before_time = _in_time(layer, x)
     start = 0
-    for t in range(x.shape[len(before_time)]):
+    for t in range(length):
         if t - start == window:  # the oldest step leaves the window, and is folded into the state
             with mg.no_grad():
-                _, state = layer(x[*before_time, start : start + 1], state)
+                _, state = layer(part(slice(start, start + 1)), state)
             start += 1
-        y, _ = layer(x[*before_time, start : t + 1], state)
+        y, _ = layer(part(slice(start, t + 1)), state)
         yield t, y[*before_time, -1]
 
 
-def _with_time_axis(layer: Recurrent, x: Value) -> tuple[Tensor, tuple[slice, ...]]:
-    """x as a tensor, and the index that skips the axes before its steps."""
+def _in_time(layer: Recurrent, x: Value) -> tuple[Callable[[slice], Value], int, tuple[slice, ...]]:
+    """A function that gives some steps of x, how many it has, and the index of the axes before."""
     if layer.bidirectional:
         raise ValueError("a bidirectional layer needs the whole sequence; try checkpoint=True")
-    x = as_tensor(x)
-    return x, (np.s_[:],) if layer.batch_first and x.ndim == 3 else ()
+    xs, nesting = flatten(x if is_several(x) else as_tensor(x))
+    before = (np.s_[:],) if layer.batch_first and xs[0].ndim == 3 else ()
+
+    def part(steps: slice) -> Value:
+        return unflatten([each[*before, steps] for each in xs], nesting)
+
+    return part, xs[0].shape[len(before)], before

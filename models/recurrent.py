@@ -114,7 +114,7 @@ class Recurrent(Module):
         return _compiled_forward(self, x, state, None if lengths is None else as_tensor(lengths))
 
     def _forward(self, x: Value, state: Any, lengths: Value) -> tuple[Tensor, Any]:
-        x, *others = x if _is_several(x) else [x]
+        x, *others = x if is_several(x) else [x]
         xs = [features(self, x, self.input_size, self.dtype), *map(self._beside, others)]
         rank = xs[0].ndim
         if rank not in (2, 3):
@@ -188,7 +188,7 @@ _BUILT_IN = RNNCell, LSTMCell, GRUCell
 _compiled_forward = trusted(Recurrent._forward)
 
 
-def _is_several(x: Value) -> bool:
+def is_several(x: Value) -> bool:
     """Whether x is a tuple such as (x, dt), and not one of numbers or of steps."""
     return type(x) is tuple and len(x) > 0 and getattr(x[0], "ndim", 0) >= 2
 

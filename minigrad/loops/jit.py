@@ -129,7 +129,7 @@ class Jit:
         if trace.obstacle is None and (obstacle := impurity or trace.unreturnable()):
             real = trace.run_instead(obstacle)
         if trace.obstacle is not None:
-            self._give_up(trace.obstacle, for_good=bool(impurity))
+            self._give_up(trace.obstacle, bool(impurity) or trace.for_inner, trace.for_inner)
             self._keep(key, Plain(self.function, call, trace.guards), call)
         else:
             replay = Replay(self.function, call, trace, results[0])
@@ -143,9 +143,9 @@ class Jit:
         tensors = iter(real)
         return mapped(lambda x: next(tensors) if x is Slot else x, results[0])
 
-    def _give_up(self, obstacle: str, for_good: bool = True) -> None:
-        self.impure = for_good
-        if not self.trusted:
+    def _give_up(self, obstacle: str, for_good: bool = True, told: bool = False) -> None:
+        self.impure = for_good and not self.trusted
+        if not (self.trusted or told):
             name = f"the function {self.own.__name__}" if self.own else "this function"
             warn(f"{name} runs as plain Python, because {obstacle}")
 

@@ -129,6 +129,7 @@ class Trace:
         self.outputs: tuple[int, ...] = ()
         self.names: dict[int, str] = {}
         self.obstacle: str | None = None  # why it was abandoned
+        self.for_inner = False  # whether that was for a trace inside it, such as a step's
         self.closed_over: dict[int, int] = {}  # from a tensor's id to its slot
         self.outer: Any = None if alone else mode.trace
         self._real_arguments, self._rewriter = real_arguments, rewriter
@@ -228,6 +229,7 @@ class Trace:
             self.obstacle = obstacle + blame.place() if self._link else obstacle
             if self.outer:
                 self.outer.abandon(obstacle)
+                self.outer.for_inner = True
             mode.trace = None
             inputs = [*self._real_arguments(), *self.constants.values()]
             with switched("grad", self._grad):

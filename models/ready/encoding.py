@@ -112,10 +112,15 @@ def _as_tuples(value: Any) -> Any:
     return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
 
 
-def padded(sequences: list[Array]) -> tuple[Array, Array | None]:
-    """One array (steps, batch, ...) with zeros after each end, and the lengths if they differ."""
-    lengths = np.array([len(sequence) for sequence in sequences])
-    batch = np.zeros((lengths.max(), len(lengths), *sequences[0].shape[1:]), sequences[0].dtype)
+def rounded_up(size: int) -> int:
+    """To a power of two. Each new shape is traced again, so batches keep to a few."""
+    return 1 << (int(size) - 1).bit_length()
+
+
+def padded(sequences: list[Array], longest: int) -> tuple[Array, Array]:
+    """One array (steps, batch, ...) with zeros after each end, and the lengths."""
+    shape = rounded_up(max(longest, 16)), len(sequences), *sequences[0].shape[1:]
+    batch = np.zeros(shape, sequences[0].dtype)
     for row, sequence in enumerate(sequences):
         batch[: len(sequence), row] = sequence
-    return batch, lengths if np.ptp(lengths) else None
+    return batch, np.array([*map(len, sequences)])

@@ -11,20 +11,21 @@ from typing import Any, Self
 import numpy as np
 
 import minigrad as mg
-from minigrad.loops.nesting import flatten
+from minigrad.loops.nesting import flatten, unflatten
 from minigrad.models.module import check_sizes
-from minigrad.models.ready.encoding import Vocabulary
+from minigrad.models.ready.encoding import Vocabulary, padded, rounded_up
 from minigrad.models.ready.model import ReadyModel
 from minigrad.models.ready.options import CellKind
 from minigrad.models.ready.reading import check_dates, items
 from minigrad.models.ready.training import Batch, FitOptions, Task
-from minigrad.random import generator
+from minigrad.models.recurrent import initial_state_of
 from minigrad.tensors import Array, Value
 
 Text = Sequence[Hashable]
 
 SHORTEST_TEXT = 32
 MOST_HELD_OUT = 250_000  # more would slow each check down, and tell no more
+STRETCH = 128  # steps in each scan of `generate`, so that one program serves any length
 
 
 class LanguageModel(ReadyModel):
@@ -117,13 +118,16 @@ class LanguageModel(ReadyModel):
         self, ids: Value, targets: Value, restart: Value, *carried: Value
     ) -> tuple[Value, ...]:
         """The loss and the last state. The rows that `restart` begin at the initial state."""
-        initial = zip(*(flatten(c.initial_state(len(restart)))[0] for c in self.recurrent.cells))
-        state = []
-        for part, starts in zip(carried, initial):
-            rows = restart.reshape(-1, *[1] * (part.ndim - 2))
-            state.append(mg.where(rows, mg.stack(starts).astype(part.dtype), part))
-        logits, last = self(ids, tuple(state) or None)
-        return self._cross_entropy(logits, targets), *flatten(last)[0]
+        initial, nestings = zip(*self._initial_states(len(restart)))
+        state = [
+            mg.where(restart.reshape(-1, *[1] * (part.ndim - 2)), mg.stack(starts), part)
+            for part, starts in zip(carried, zip(*initial))
+        ]
+        logits, last = self(ids, unflatten(state, nestings[0]) if state else None)
+        return self._cross_entropy(logits, targets), *flatten(last, nestings[0])[0]
+
+    def _initial_states(self, rows: int) -> list[tuple[list[Value], Any]]:
+        return [initial_state_of(cell, rows, self.recurrent.dtype) for cell in self.recurrent.cells]
 
     def _cross_entropy(self, logits: Value, ids: Value) -> Value:
         return mg.cross_entropy(logits, ids, ignore_index=self.vocabulary.unknown)
@@ -139,7 +143,11 @@ class LanguageModel(ReadyModel):
             raise ValueError("the text needs a known token after its first, to have a loss")
         rows = min(len(ids) // 1000 + 1, 32)  # a long text is read as several, side by side
         ids = np.pad(ids, (0, (1 - len(ids)) % rows), constant_values=unknown)
-        inputs, targets = ids[:-1].reshape(rows, -1).T, ids[1:].reshape(rows, -1).T
+        pairs = np.stack([ids[:-1], ids[1:]]).reshape(2, rows, -1).mT
+        window = min(window, rounded_up(steps := pairs.shape[1]))
+        inputs, targets = np.pad(
+            pairs, [(0, 0), (0, -steps % window), (0, 0)], constant_values=unknown
+        )
         total, state = 0.0, None
         with self._predicting():
             for start in range(0, len(inputs), window):
@@ -150,8 +158,11 @@ class LanguageModel(ReadyModel):
 
     def probabilities(self, prompt: Text = "") -> dict[Any, float]:
         """Each token's probability of coming next, the likeliest first."""
+        ids = self._prompt(prompt)
+        x, lengths = padded([ids], len(ids))
         with self._predicting():
-            p = mg.softmax(self._read(self._encode(prompt))[0])
+            y, _ = self.recurrent(self.embedding(x), None, lengths)
+            p = mg.softmax(self.head(y[len(ids) - 1, 0]).numpy().astype(float))
         return {self.vocabulary.tokens[i]: float(p[i]) for i in np.argsort(-p, kind="stable")}
 
     def generate(
@@ -170,28 +181,54 @@ class LanguageModel(ReadyModel):
         check_sizes(top_k=1 if top_k is None else top_k)
         if not 0 <= temperature < math.inf:
             raise ValueError(f"temperature must be a finite number, 0 or more, not {temperature!r}")
-        tokens, ids, state = [], self._encode(prompt), None
+        ids, size, drawn = self._prompt(prompt), len(self.vocabulary), []
+
+        def step(state: Any, given: Value) -> tuple[Any, Value]:
+            """Read the prompt's token, or after its end the last one drawn, and draw the next."""
+            token, *states = state
+            y = self.embedding(mg.where(given < 0, token, given))
+            for i, cell in enumerate(self.recurrent.cells):
+                states[i], y = cell.step(states[i], y)
+            logits = self.head(y).astype(float)
+            if top_k is not None:
+                logits = mg.where(logits < _kth_largest(logits, min(top_k, size)), -np.inf, logits)
+            # Adding Gumbel noise and taking the largest draws from softmax(logits / T).
+            gumbel = -mg.log(-mg.log(mg.random.uniform(logits.shape, float)))
+            token = mg.argmax(logits + float(temperature) * gumbel, -1)
+            return (token, *states), token
+
+        steps = len(ids) - 1 + length
+        given = np.pad(ids, (0, length + STRETCH), constant_values=-1)[:, None]
         with self._predicting():
-            for _ in range(length):
-                logits, state = self._read(ids, state)
-                allowed = np.argsort(-logits, kind="stable")[:top_k]
-                # Adding Gumbel noise and taking the largest draws from softmax(logits / T).
-                noise = temperature * generator().gumbel(size=len(allowed))
-                ids = allowed[[np.argmax(logits[allowed] + noise)]]
-                tokens.append(self.vocabulary.tokens[ids[0]])
+            state = np.zeros(1, int), *(unflatten(*each) for each in self._initial_states(1))
+            for t in range(0, steps, STRETCH):
+                lengths = [min(steps - t, STRETCH)]
+                state, ys = mg.scan(step, state, given[t : t + STRETCH], lengths=lengths)
+                drawn += ys.numpy()[:, 0].tolist()
+        tokens = [self.vocabulary.tokens[i] for i in drawn[len(ids) - 1 : steps]]
         return "".join(tokens) if self.facts["characters"] else tokens
 
-    def _read(self, ids: Array, state: Any = None) -> tuple[Array, Any]:
-        """The logits for the token after `ids`, and the state."""
-        x = self.embedding(ids if len(ids) else [self.vocabulary.unknown])
-        y, state = self.recurrent(x, state)
-        return self.head(y[-1]).numpy().astype(np.float64), state
+    def _prompt(self, prompt: Text) -> Array:
+        ids = self._encode(prompt)
+        return ids if len(ids) else np.array([self.vocabulary.unknown], ids.dtype)
 
     def _encode(self, text: Text) -> Array:
         self.require_fitted()
         if len(text) and isinstance(text, str) and not self.facts["characters"]:
             raise TypeError("this model learnt a list of tokens, so give it a list, not a string")
         return self.vocabulary.encode(_listed(text))
+
+
+def _kth_largest(x: Value, k: int) -> Value:
+    """Of each row, or a hair less. Bisection needs no sort, and takes as long for any k."""
+
+    def halve(bounds: tuple[Value, Value], _: None) -> tuple[tuple[Value, Value], None]:
+        low, high = bounds
+        middle = (low + high) / 2
+        enough = (x >= middle).sum(-1, keepdims=True) >= k
+        return (mg.where(enough, middle, low), mg.where(enough, high, middle)), None
+
+    return mg.scan(halve, (x.min(-1, keepdims=True), x.max(-1, keepdims=True)), steps=32)[0][0]
 
 
 def _listed(text: Text) -> Text:

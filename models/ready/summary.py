@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import minigrad as mg
-from minigrad.models.ready.encoding import Scale, Vocabulary, padded
+from minigrad.models.ready.encoding import Scale, Vocabulary, padded, rounded_up
 from minigrad.models.ready.model import ReadyModel
 from minigrad.models.ready.reading import check_dates, column_names, items, numbers
 from minigrad.models.ready.training import Batch, FitOptions, Task
@@ -106,8 +106,10 @@ class SummaryModel(ReadyModel):
         outputs = np.empty((len(inputs), len(self.head.weight)))
         with self._predicting():
             while len(waiting):
-                batch, waiting = np.split(waiting, [STEPS_AT_ONCE // lengths[waiting[0]] + 1])
-                outputs[batch] = self(*padded([inputs[i] for i in batch])).numpy()
+                longest = lengths[waiting[0]]
+                batch, waiting = np.split(waiting, [STEPS_AT_ONCE // rounded_up(longest) or 1])
+                batch = np.resize(batch, rounded_up(len(batch)))  # some rows come twice
+                outputs[batch] = self(*padded([inputs[i] for i in batch.tolist()], longest)).numpy()
         return outputs
 
     def _supervised(
@@ -121,10 +123,16 @@ class SummaryModel(ReadyModel):
     ) -> Task:
         """Learn `targets` from random batches of the `inputs` that are not `held_out`."""
         training, size = np.setdiff1d(np.arange(len(inputs)), held_out), options.batch_size
+        lengths = np.array([*map(len, inputs)])
+        alike = None if np.ptp(lengths) else np.asarray(inputs).swapaxes(0, 1)
 
         def batch(step: int, rows: slice, rng: np.random.Generator) -> Batch:
-            chosen = rng.choice(training, size, replace=len(training) < size)[rows]
-            return Batch((*padded([inputs[i] for i in chosen]), targets[chosen]), len(chosen))
+            chosen = rng.choice(training, size, replace=len(training) < size)
+            longest, chosen = lengths[chosen].max(), chosen[rows]
+            if alike is not None:
+                return Batch((alike[:, chosen], None, targets[chosen]), len(chosen))
+            x = padded([inputs[i] for i in chosen], longest)
+            return Batch((*x, targets[chosen]), len(chosen))
 
         def loss(model: SummaryModel, x: Value, lengths: Value, wanted: Value) -> tuple[Value]:
             return (criterion(model(x, lengths), wanted),)

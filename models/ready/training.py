@@ -14,7 +14,7 @@ import minigrad as mg
 from minigrad import parallel
 from minigrad.files.matching import matched, under
 from minigrad.models.module import Module, check_sizes
-from minigrad.tensors import Array, Tensor, Value
+from minigrad.tensors import Array, Value
 
 CHECKS = 10  # how many times a run measures the validation loss, and saves
 HOPELESS = 20  # a loss this many times worse than blind guessing means that the run has diverged
@@ -69,14 +69,6 @@ class Task(NamedTuple):
     blind_loss: float  # the most that a batch costs a model that has learnt nothing
     steps: int  # a number of updates that suits the data
     fingerprint: int  # a checksum of the data
-
-
-class Outcome(NamedTuple):
-    """Of some rows of a batch: their mean loss, how many terms it has, and their next state."""
-
-    loss: Tensor
-    terms: int
-    carried: Carried = ()
 
 
 @dataclass
@@ -142,21 +134,22 @@ class TrainingRun:
 
         progress, steps = self.progress, self.options.steps or task.steps
         latest = good = self._snapshot()
-        par, regular = None, True
+        par, regular, update = None, True, self._updater(task)
         bar = tqdm(total=steps, initial=progress.step, unit="update", disable=not show_progress)
         self.model.train()
         try:
             while True:
-                mine = self._forward(task)
-                loss, carried = _whole_batch(mine)
+                share = mg.optim.warmup_cosine(progress.step, steps, steps // 50)
+                self.optimizer.lr = self.options.lr * share
+                loss, carried = update(progress.step)
                 par = par or max(task.blind_loss, loss)
                 if not loss < HOPELESS * par:
                     raise FloatingPointError(f"the loss is {loss:.3g}")
                 if loss <= par and regular:
                     good = latest
-                if progress.step >= steps:  # the last loss only vouches for the last update
+                if progress.step >= steps:  # the last loss only vouches for the weights before it
+                    self._return_to(latest)
                     break
-                self._update(mine, steps)
                 self.carried, progress.step = carried, progress.step + 1
                 self.history["training"].append((self.updates, loss))
                 due = progress.step * CHECKS % steps < CHECKS
@@ -195,27 +188,46 @@ class TrainingRun:
             mg.manual_seed(progress.seed + progress.step)
         save()
 
-    def _forward(self, task: Task) -> Outcome:
-        """Run this rank's rows of the next batch. A lone process has them all."""
-        seed, step = self.progress.seed, self.progress.step
-        mg.manual_seed(seed + step)
-        rows = parallel.share(self.options.batch_size)
-        if rows.start == rows.stop:  # there are more ranks than rows
-            return Outcome(mg.tensor(0.0), 0)
-        arrays, terms = task.batch(step, rows, np.random.default_rng(seed + step))
-        loss, *state = task.loss(self.model, *arrays, *(part[:, rows] for part in self.carried))
-        return Outcome(loss, terms, tuple(part.numpy() for part in state))
+    def _updater(self, task: Task) -> Callable[[int], tuple[float, Carried]]:
+        """A function that makes an update, and gives the batch's loss before it and the next state.
 
-    def _update(self, mine: Outcome, steps: int) -> None:
-        optimizer, options = self.optimizer, self.options
-        optimizer.zero_grad()
-        if mine.terms:
-            mine.loss.backward()
-        parallel.average_gradients(optimizer.parameters, mine.terms)
-        mg.optim.clip_grad_norm(optimizer.parameters, options.clip)
-        optimizer.lr = options.lr * mg.optim.warmup_cosine(self.progress.step, steps, steps // 50)
+        Each run traces afresh, so it sees whatever a cell reads as it is now.
+        """
+        model, optimizer, options, loss_of = self.model, self.optimizer, self.options, task.loss
+        rows, alone = parallel.share(options.batch_size), parallel.size() == 1
         optimizer.weight_decay = options.weight_decay
-        optimizer.step()
+
+        @mg.jit
+        def descend() -> None:
+            mg.optim.clip_grad_norm(optimizer.parameters, options.clip)
+            optimizer.step()
+
+        @mg.jit
+        def learn(*arrays: Value) -> list[Value]:
+            results = loss_of(model, *arrays)
+            results[0].backward()
+            if alone:
+                descend()
+            return [x.detach() for x in results]
+
+        def update(step: int) -> tuple[float, Carried]:
+            mg.manual_seed(seed := self.progress.seed + step)
+            optimizer.zero_grad()
+            loss, terms, state = 0.0, 0, []
+            if rows.start < rows.stop:  # there may be more ranks than rows
+                arrays, terms = task.batch(step, rows, np.random.default_rng(seed))
+                carried = (part[:, rows] for part in self.carried)
+                loss, *state = (x.numpy() for x in learn(*arrays, *carried))
+            if alone:
+                return float(loss), tuple(state)
+            parallel.average_gradients(optimizer.parameters, terms)
+            descend()
+            # With the whole batch's loss and state, rank 0 can save at any time.
+            sums, counts, states = zip(*parallel.gather((float(loss) * terms, terms, state)))
+            whole = (np.concatenate(parts, axis=1) for parts in zip(*filter(None, states)))
+            return sum(sums) / max(sum(counts), 1), tuple(whole)
+
+        return update
 
     def _validate(self, validate: Callable[[], float]) -> None:
         loss, best = parallel.broadcast(validate()), self.progress.best_loss
@@ -251,10 +263,3 @@ class TrainingRun:
         self.carried = tuple(carried[str(i)] for i in range(len(carried)))
         for name, curve in under("history.", arrays).items():
             self.history[name] = [(int(update), loss) for update, loss in curve.tolist()]
-
-
-def _whole_batch(mine: Outcome) -> tuple[float, Carried]:
-    """The loss and the next state over all ranks. With these, rank 0 can save at any time."""
-    sums, terms, states = zip(*parallel.gather((mine.loss.item() * mine.terms, *mine[1:])))
-    carried = tuple(np.concatenate(parts, axis=1) for parts in zip(*filter(None, states)))
-    return sum(sums) / max(sum(terms), 1), carried

@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_equal
 
 import minigrad as mg
+from minigrad.loops.replay import Replay
 from minigrad.models import LanguageModel, RNNCell, SequenceClassifier, SequenceRegressor
 
 TEXT = "白日依山盡，黃河入海流𠀀。" * 20
@@ -76,14 +77,14 @@ def test_a_file_from_the_first_release_still_opens_and_resumes():
 )
 def test_a_resumed_run_ends_as_an_unbroken_one(make, data, tmp_path, monkeypatch):
     unbroken = fit(make(), *data, steps=12)
-    updates, step = itertools.count(1), mg.optim.AdamW.step
+    updates, commit = itertools.count(1), Replay._commit
 
-    def interrupted(optimizer):
-        step(optimizer)
+    def interrupted(replay, results):
+        commit(replay, results)
         if next(updates) == 7:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(mg.optim.AdamW, "step", interrupted)
+    monkeypatch.setattr(Replay, "_commit", interrupted)
     mg.manual_seed(0)
     with pytest.raises(KeyboardInterrupt):
         fit(make(), *data, steps=12, path=tmp_path / "model")

@@ -48,14 +48,14 @@ def test_nothing_is_overwritten_unasked(run):
 
 
 def test_ctrl_c_saves_and_resume_finishes(run, monkeypatch):
-    def interrupt(optimizer, step=mg.optim.AdamW.step):
-        if optimizer.counts[0] == 3:
+    def interrupt(step, *arguments, schedule=mg.optim.warmup_cosine):
+        if step == 3:
             raise KeyboardInterrupt
-        step(optimizer)
+        return schedule(step, *arguments)
 
     run(f"train text.txt -o unbroken {SMALL} --steps 50")
     with monkeypatch.context() as patch:
-        patch.setattr(mg.optim.AdamW, "step", interrupt)
+        patch.setattr(mg.optim, "warmup_cosine", interrupt)
         status, _, err = run(f"train text.txt -o model {SMALL} --steps 50")
     assert status == 130 and "--resume" in err
     assert "hidden_size 16" in run("train text.txt -o model --resume --hidden 9")[2]

@@ -59,15 +59,16 @@ def train_all():
 def fit_to_file(how=None):
     """Rank 1 comes to grief in the sixth update, in the way named."""
 
-    class Fragile(LanguageModel):
-        def forward(self, *arguments):
-            if how and parallel.rank() == 1 and self.run.progress.step == 5:
-                ENDS[how]()
-            return super().forward(*arguments)
+    schedule = mg.optim.warmup_cosine
 
-    Fragile.__name__ = "LanguageModel"
+    def fragile(step, *arguments):
+        if how and parallel.rank() == 1 and step == 5:
+            ENDS[how]()
+        return schedule(step, *arguments)
+
+    mg.optim.warmup_cosine = fragile
     mg.manual_seed(0)
-    Fragile(**SMALL, window=3).fit(TEXT, steps=10, batch_size=5, path="model", progress=False)
+    LanguageModel(**SMALL, window=3).fit(TEXT, steps=10, batch_size=5, path="model", progress=False)
 
 
 ENDS = {
