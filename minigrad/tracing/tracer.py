@@ -335,9 +335,13 @@ def _on_zeros(op: Op, specs: Sequence[Spec], settings: dict[str, Any]) -> Any:
     elif op.kind is Kind.CONTRACTION and (depth := specs[0].shape[-1:]):
         a, b = specs
         inner = max(len(b.shape) - 2, 0)
-        if b.shape[inner : inner + 1] == depth:  # with nothing to sum, the product costs nothing
-            b = Spec((*b.shape[:inner], 0, *b.shape[inner + 1 :]), b.dtype)
-            specs = [Spec((*a.shape[:-1], 0), a.dtype), b]
+        if b.shape[inner : inner + 1] == depth:
+            stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+            shape = (*stack, *a.shape[-2:-1], *b.shape[inner + 1 :])
+            specs = [Spec((1,), spec.dtype) for spec in specs]
+    elif op.kind is Kind.REDUCTION and "keepdims" not in settings and len(specs) == 1:
+        shape = specs[0].shape  # as of a softmax or a cumsum
+        specs = [Spec(tuple(min(n, 1) for n in shape), specs[0].dtype)]
     with np.errstate(all="ignore"):
         result = op.forward(*(spec.zeros() for spec in specs), **settings)
     if type(result) is tuple:
