@@ -1,12 +1,11 @@
 """Export to ONNX: a module's forward is traced at several sizes, and the programs are translated.
 
-interface      the file's inputs and outputs, and the function between them
-sampling       traces that function at each size
-lowering       rewrites a program in the ops that ONNX has
-fusion         finds the scans that ONNX's LSTM, GRU and RNN can run
-sizes          finds how the programs' numbers and arrays follow the sizes
-translations   the ONNX form of each op
-graph          collects nodes and weights; nothing else uses the `onnx` package
+interface     the file's inputs and outputs, and the function between them
+sampling      traces that function at each size
+lowering      rewrites each program in the few ops that ONNX needs; `fusion` finds built-in cells
+primitives    the ONNX form of those ops
+translation   makes one graph of the programs, by finding how their numbers follow the sizes
+graph         collects nodes and weights; nothing else uses the `onnx` package
 """
 
 import importlib.util
@@ -33,14 +32,13 @@ def export_onnx(
     """
     if importlib.util.find_spec("onnx") is None:
         raise ModuleNotFoundError(
-            "export_onnx needs the onnx package: pip install onnx",
-            name="onnx",
+            "export_onnx needs the onnx package: pip install onnx", name="onnx"
         )
-    from minigrad.models.export.interface import graph_of
+    from minigrad.models.export.interface import serialized
 
     if not {type(state), type(lengths)} <= {bool}:
         raise TypeError(
             "state and lengths are True or False, and say which inputs the file has; "
             "their values are given when it is run"
         )
-    write_atomically(path, graph_of(model, example, state, lengths).serialized())
+    write_atomically(path, serialized(model, example, state, lengths))

@@ -1,136 +1,94 @@
 """The file's inputs and outputs, and the function between them."""
 
-from __future__ import annotations
-
 import json
-from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 import minigrad as mg
-from minigrad.loops.nesting import Nesting, flatten, unflatten
-from minigrad.models.cells import Cell
+from minigrad import models
+from minigrad.loops.nesting import flatten, unflatten
 from minigrad.models.export.fusion import fusable
-from minigrad.models.export.graph import Graph
-from minigrad.models.export.lowering import lowered
-from minigrad.models.export.sampling import Sample, sampled, traced
-from minigrad.models.export.sizes import Sizes
-from minigrad.models.module import Module, parts_of
-from minigrad.models.ready.classifier import SequenceClassifier
-from minigrad.models.ready.language import LanguageModel
-from minigrad.models.ready.regressor import SequenceRegressor
-from minigrad.models.ready.summary import SummaryModel
-from minigrad.models.recurrent import Recurrent
-from minigrad.tensors import Array, Value, as_tensor
+from minigrad.models.export.lowering import Traced, lowered
+from minigrad.models.export.sampling import sampled, traced
+from minigrad.models.export.translation import Translation
+from minigrad.models.module import parts_of
+from minigrad.tensors import Array, Tensor, Value, as_tensor
 from minigrad.tracing.tracer import CannotTrace
 
-OUTPUTS: dict[type[Module], str] = {
-    Recurrent: "output",
-    LanguageModel: "logits",
-    SequenceClassifier: "probabilities",
-    SequenceRegressor: "prediction",
+OUTPUTS: dict[Any, str] = {
+    models.Recurrent: "output",
+    models.LanguageModel: "logits",
+    models.SequenceClassifier: "probabilities",
+    models.SequenceRegressor: "prediction",
 }
 
 
-def graph_of(model: Module, example: Value, state: bool, lengths: bool) -> Graph:
-    parts = [part for _, part in parts_of(model) if isinstance(part, Module)]
-    modes = [part.training for part in parts]
-    try:
+def serialized(model: Any, example: Value, state: bool, lengths: bool) -> bytes:
+    parts = [part for _, part in parts_of(model) if isinstance(part, models.Module)]
+    with mg.no_grad(), mg.eager(), np.errstate(all="ignore"), ExitStack() as afterwards:
         for part in parts:
+            afterwards.callback(setattr, part, "training", part.training)
             part.training = False
-        with mg.no_grad(), mg.eager(), np.errstate(all="ignore"):
-            return Interface(model, parts, state, lengths).graph(example)
-    except CannotTrace as error:
-        name, cells = type(model).__name__, {type(p).__name__ for p in parts if isinstance(p, Cell)}
-        holding = f" (of {', '.join(sorted(cells))})" if cells - {name} else ""
-        raise ValueError(f"{name}{holding} cannot be exported: {error}") from error
-    finally:
-        for part, training in zip(parts, modes):
-            part.training = training
+        try:
+            return _serialized(model, parts, example, state, lengths)
+        except CannotTrace as error:
+            cells = {type(part).__name__ for part in parts[1:] if isinstance(part, models.Cell)}
+            name = type(model).__name__ + f" (with {', '.join(sorted(cells))})" * bool(cells)
+            raise ValueError(f"{name} cannot be exported: {error}") from error
 
 
-class Interface:
-    """`forward` takes x, and `state=` and `lengths=` if the file does. `axes` name those of x."""
+def _serialized(model: Any, parts: list[Any], example: Value, state: bool, lengths: bool) -> bytes:
+    known = (k for k in OUTPUTS if isinstance(model, k) and type(model).forward is k.forward)
+    kind, facts, cells = next(known, None), {}, fusable(parts)
+    if kind not in (None, models.Recurrent):
+        model.require_fitted()
+        facts = model.facts
+    answers = kind in (models.SequenceClassifier, models.SequenceRegressor)
+    batch_first = answers or any(getattr(part, "batch_first", False) for part in parts)
+    axes = ("batch", "steps") if batch_first else ("steps", "batch")
+    example = _example(model, kind, facts, axes) if example is None else as_tensor(example).numpy()
+    results: dict[int, Any] = {}  # by batch size: the file takes a state like the one that it gives
 
-    def __init__(self, model: Any, parts: list[Module], state: bool, lengths: bool) -> None:
-        self.model, self.state, self.lengths = model, state, lengths
-        self.cells, self.metadata = fusable(parts), {}
-        self.states: dict[int | None, tuple[list[Array], Nesting]] = {}  # by batch size
-        kinds = (kind for kind in OUTPUTS if isinstance(model, kind))
-        self.kind = next((kind for kind in kinds if type(model).forward is kind.forward), None)
-        self.forward: Callable[..., Any] = model
-        self.gives_state = state or self.kind in (Recurrent, LanguageModel)
-        batch_first = any(getattr(part, "batch_first", False) for part in parts)
-        if self.kind not in (None, Recurrent):
-            model.require_fitted()
-            facts = {"tokens", "classes"} & model.facts.keys()
-            self.metadata = {key: json.dumps(model.facts[key]) for key in sorted(facts)}
-            batch_first = isinstance(model, SummaryModel)
-            self.forward = self._predict if batch_first else model
-        self.axes = ("batch", "steps") if batch_first else ("steps", "batch")
+    def forward(nesting: Any, x: Value, *rest: Value) -> tuple[Any, Any]:
+        options = {"state": unflatten(rest, nesting)} if nesting else {}
+        options |= {"lengths": rest[-1]} if lengths else {}
+        result = model.answer(x, **options) if answers else model(x, **options)
+        if (state or kind) and (type(result) is not tuple or len(result) != 2):
+            raise TypeError("with state=True, forward takes state= and returns (y, state)")
+        y, last = result if state or kind else (result, None)
+        if answers:
+            return y.astype(model.recurrent.dtype), last if state else None
+        return tuple(y) if type(y) is list else y, last
 
-    def _predict(self, x: Value, **options: Any) -> Any:
-        y, state = self.model.answer(x, **options)
-        y = y.astype(self.model.recurrent.dtype)
-        return (y, state) if self.state else y
+    def trace(x: Array) -> Traced:
+        steps, batch = ((*x.shape, 1)[axes.index(axis)] for axis in ("steps", "batch"))
+        counts = [Tensor(np.full(batch, steps))] if lengths else []
+        if not results or (state and batch not in results):
+            results[batch] = forward(None, Tensor(x), *counts)
+        first, nesting = flatten(results[batch][1] if state else None)
+        return lowered(*traced(partial(forward, nesting), [x, *first, *counts]), cells)
 
-    def _example(self) -> Array:
-        if self.kind is None:
-            raise TypeError(
-                "export_onnx needs example=, an input of the module's forward, unless it has a "
-                "Recurrent layer or a ready model with its forward unchanged; "
-                f"this {type(self.model).__name__} is neither"
-            )
-        layer, steps = getattr(self.model, "recurrent", self.model), 5
-        if getattr(self.model, "of_series", False):
-            steps = self.model.settings["window"]
-            if self.state or self.lengths:
-                raise ValueError(
-                    f"a model of a series reads the last {steps} steps afresh each time, so it "
-                    "takes no state or lengths; pad shorter series at the front"
-                )
-        sizes = [steps if axis == "steps" else 2 for axis in self.axes]
-        if "tokens" in self.metadata:
-            return np.zeros(sizes, np.int64)
-        return np.zeros((*sizes, layer.input_size), layer.dtype)
+    translation = Translation(sampled(trace, example, axes), axes)
+    ys, finals = (range(len(flatten(each)[0])) for each in results.popitem()[1])
+    inputs = ["input", *[f"state_{i}" for i in finals] * state, *["lengths"] * lengths]
+    name = OUTPUTS.get(kind, "output")
+    outputs = [f"{name}_{i}" if i else name for i in ys] + [f"final_state_{i}" for i in finals]
+    metadata = {key: json.dumps(facts[key]) for key in ("tokens", "classes") if key in facts}
+    return translation.serialized(inputs, outputs, metadata)
 
-    def graph(self, example: Value) -> Graph:
-        example = self._example() if example is None else as_tensor(example).numpy()
-        samples = sampled(self._trace, example, self.axes)
-        sizes = Sizes(g := Graph(), samples, self.axes)
-        for name, x in zip(samples[0].outputs, sizes.translated(), strict=True):
-            g.output(name, x)
-        g.metadata = self.metadata
-        return g
 
-    def _trace(self, x: Array) -> Sample:
-        """The program for inputs like x."""
-        sizes = dict(zip(self.axes, x.shape))
-        inputs, nesting = {"input": x}, None
-        outputs: list[str] = []
-        if self.lengths:
-            inputs["lengths"] = np.full(sizes["batch"], sizes["steps"])
-
-        def forward(x: Value, *rest: Value) -> list[Value]:
-            options = {"lengths": rest[-1]} if self.lengths else {}
-            result = self.forward(
-                x, **options | ({"state": unflatten(rest, nesting)} if nesting else {})
-            )
-            if self.gives_state and (type(result) is not tuple or len(result) != 2):
-                raise TypeError("with state=True, forward takes state= and returns (y, state)")
-            y, state = result if self.gives_state else (result, None)
-            ys, (states, kept) = flatten(tuple(y) if type(y) is list else y)[0], flatten(state)
-            self.states[sizes.get("batch")] = [np.zeros(s.shape, s.dtype) for s in states], kept
-            first = OUTPUTS[self.kind or Recurrent]
-            outputs[:] = [f"{first}_{i}" if i else first for i in range(len(ys))]
-            outputs.extend(f"final_state_{i}" for i in range(len(states)))
-            return ys + states
-
-        if self.state:  # the state that it takes is like the one that it gives
-            if sizes.get("batch") not in self.states:
-                traced(forward, [*inputs.values()])
-            states, nesting = self.states[sizes.get("batch")]
-            inputs = {"input": x} | {f"state_{i}": part for i, part in enumerate(states)} | inputs
-        program, constants = traced(forward, [*inputs.values()])
-        return Sample(*lowered(program, constants, self.cells), [*inputs], outputs)
+def _example(model: Any, kind: Any, facts: dict[str, Any], axes: tuple[str, str]) -> Array:
+    if kind is None:
+        raise TypeError(
+            "export_onnx needs example=, an input of the module, unless that is a Recurrent layer "
+            f"or a ready model with its forward unchanged; this {type(model).__name__} is neither"
+        )
+    layer = model.recurrent if facts else model
+    steps = model.settings["window"] if facts.get("series") else 3
+    sizes = [steps if axis == "steps" else 2 for axis in axes]
+    if "tokens" in facts:
+        return np.zeros(sizes, np.int64)
+    return np.zeros((*sizes, layer.input_size), layer.dtype)

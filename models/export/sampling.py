@@ -1,103 +1,79 @@
-"""Traces a function at many lengths and batch sizes, for `sizes` to compare."""
-
-from __future__ import annotations
+"""Traces a function at many lengths and batch sizes, and checks that it takes the same ops."""
 
 import re
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from minigrad.loops.nesting import flatten
 from minigrad.loops.scan import PlainLoopWarning
-from minigrad.tensors import Array, Shape, Tensor, Value
+from minigrad.models.export.lowering import Traced
+from minigrad.tensors import Array, Shape, Value, as_tensor
 from minigrad.tracing.program import Program, Spec
 from minigrad.tracing.tracer import CannotTrace, Trace, watch_op
 
-# Each axis takes these, and a few near the example's. Both ends are there so that a branch on a
-# size shows, and both odd and even ones so that a remainder does.
-SIZES = 3, 5, 8, 240, 2053, 2, 1
+SIZES = 3, 8, 240, 2053, 2, 1  # both ends, so that a branch on a size shows
 
 
-class Sample(NamedTuple):
-    """The program takes the named `inputs`, and then the constants."""
-
-    program: Program
-    constants: list[Value]
-    inputs: list[str]
-    outputs: list[str]
-
-    @property
-    def shape(self) -> Shape:
-        return self.program.specs[self.program.inputs[0]].shape
-
-
-def traced(function: Callable[..., Any], arrays: Sequence[Array]) -> tuple[Program, list[Value]]:
-    """The program and its constants. The arrays' values are used only to tell why there is none."""
-    trace = Trace([*map(Spec.of, arrays)], lambda: [*map(Tensor, arrays)])
+def traced(function: Callable[..., Any], inputs: Sequence[Value]) -> Traced:
+    """The inputs' values are only used if it cannot be traced, to find out why."""
+    trace = Trace([*map(Spec.of, inputs)], lambda: [*map(as_tensor, inputs)])
     with warnings.catch_warnings(action="ignore", category=PlainLoopWarning):
-        trace.call(function)
+        trace.call(lambda *given: flatten(function(*given))[0])
     if trace.obstacle:
         cause = re.sub(r"^(\S+) cannot be traced", r"the op \1 has no translation", trace.obstacle)
-        raise CannotTrace(
-            f"{cause}. A forward and its steps must be written in minigrad's own ops, with no "
-            "side effects or random numbers; mg.where chooses by value"
-        )
+        raise CannotTrace(f"{cause}. Use minigrad's ops, with no side effects or random numbers")
     return trace.program(), [*trace.constants.values()]
 
 
-def sampled(trace: Callable[[Array], Sample], example: Array, axes: Sequence[str]) -> list[Sample]:
-    """Traces with the same ops, at the sizes along the first two axes that the function takes."""
-    samples, failures = {example.shape: trace(example)}, {}
+def sampled(trace: Callable[[Array], Traced], x: Array, axes: Sequence[str]) -> dict[Shape, Traced]:
+    """By the shape of x, traces at the sizes along its first two axes that the function takes."""
+    samples, failures = {x.shape: trace(x)}, {}
+    outlines: dict[Any, Shape] = {}
 
     def takes(shape: Shape) -> bool:
-        if shape not in samples and shape not in failures:
-            try:
-                sample = trace(np.resize(example, shape))
-            except CannotTrace:
-                raise
-            except Exception as error:  # such as a length beyond a table of positions
-                failures[shape] = error
-                return False
-            samples[shape] = sample
-            _check_alike(sample, [*samples.values()])
-        return shape in samples
+        try:
+            samples[shape] = samples.get(shape) or trace(np.resize(x, shape))
+        except (CannotTrace, MemoryError):
+            raise
+        except Exception as error:  # such as a length beyond a table of positions
+            failures[shape] = error
+            return False
+        outline = _outline(samples[shape][0])
+        if outlines.setdefault(outline, shape) != (first := next(iter(outlines.values()))):
+            # Only the rules of a derivative may leave ops out where an axis is short.
+            if min(shape[:2]) > 2 or (watch_op,) not in (part[:1] for part in outline):
+                raise CannotTrace(
+                    f"it takes other ops for an input of {shape} than of {first}, as a branch on "
+                    "a size does, or a loop over rows or steps; write a loop with mg.scan"
+                )
+            del samples[shape]
+        return True
 
-    base, taken = example.shape, []
-    for axis, name in enumerate(axes[: example.ndim]):
-        n = example.shape[axis]
-        shapes = [(*base[:axis], size, *base[axis + 1 :]) for size in (*SIZES, n, n + 1, 2 * n + 3)]
-        found = sorted({shape for shape in shapes if takes(shape) and shape[axis] > 2})
+    base, taken = x.shape, []
+    takes(tuple(max(n, 3) if axis < 2 else n for axis, n in enumerate(base)))
+    for axis, (n, name) in enumerate(zip(x.shape, axes)):
+        sizes = dict.fromkeys((*SIZES, n, max(n - 1, 1), n + 1, 2 * n + 3))
+        shapes = [(*base[:axis], size, *base[axis + 1 :]) for size in sizes]
+        found = sorted(shape for shape in shapes if takes(shape) and shape[axis] > 2)
         if len(found) > 2:
             base = found[0]  # the other axis is tried with the least of this one
             taken.append([shape[axis] for shape in found[1:3]])
-        elif not (axis == example.ndim - 1 == 1 and len(found) < 2):  # or else these are features
-            shape = next(shape for shape in shapes if shape in failures)
+        elif axis != 1 or x.ndim != 2 or found[1:]:  # or else these are features
+            shape = next(filter(failures.get, shapes))
             size = f"a batch of {shape[axis]}" if name == "batch" else f"{shape[axis]} steps"
             raise CannotTrace(f"it fails on {size}, in an input of {shape}: {failures[shape]}")
-    for sizes in zip(*taken):
-        takes((*sizes, *base[len(sizes) :]))
-    usual = _outline(samples[base].program)
-    return [sample for sample in samples.values() if _outline(sample.program) == usual]
+    for pair in zip(*taken):
+        takes((*pair, *base[len(pair) :]))
+    return samples
 
 
-def _check_alike(new: Sample, samples: list[Sample]) -> None:
-    # The rules of a derivative leave ops out where an axis is short.
-    if any(op is watch_op for op, *_ in _outline(new.program)):
-        samples = [sample for sample in samples if min(sample.shape[:2]) > 2]
-    if samples[1:] and _outline(samples[0].program) != _outline(samples[-1].program):
-        raise CannotTrace(
-            f"it takes other ops for an input of {samples[0].shape} than of {samples[-1].shape}, "
-            "as a branch on a size does, or a loop over rows or steps; use mg.scan for a loop"
-        )
-
-
-def _outline(program: Program) -> list[tuple[Any, ...]]:
+def _outline(program: Program) -> tuple[tuple[Any, ...], ...]:
     """All of a program but its sizes."""
-    specs = [(len(spec.shape), spec.dtype) for spec in program.specs]
-    outline: list[tuple[Any, ...]] = [(None, program.inputs, program.outputs, specs)]
+    parts: list[Any] = [program.outputs, *((len(shape), dtype) for shape, dtype in program.specs)]
     for each in program.instructions:
-        outline.append(each[:3])
-        if scan := each.get("scan"):
-            outline += [(None, scan[1:]), *_outline(scan.step)]
-    return outline
+        scan = each.get("scan")
+        parts += [each[:3], *_outline(scan.step), scan[1:]] if scan else [each[:3]]
+    return tuple(parts)

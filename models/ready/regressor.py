@@ -147,8 +147,14 @@ class SequenceRegressor(SummaryModel):
     def answer(self, x: Value, state: Any = None, lengths: Value = None) -> tuple[Value, Any]:
         if not self.of_series:
             return super().answer(x, state, lengths)
-        windows = x[:, np.arange(-self.settings["window"], 0)].astype(float)
-        return self._as_given(self._next(windows, lambda rows: self(rows.swapaxes(0, 1)))), None
+        window = self.settings["window"]
+        if state is not None or lengths is not None:
+            raise ValueError(
+                f"a model of a series reads the last {window} steps afresh each time, so it takes "
+                "no state or lengths; pad shorter series at the front"
+            )
+        windows = x[:, np.arange(-window, 0)].astype(float)
+        return self._as_given(self._next(windows, lambda rows: self(rows.swapaxes(0, 1)))), ()
 
     def _decode(self, outputs: Value) -> Value:
         return self._as_given(self.facts["target_scale"].decode(outputs))

@@ -1,13 +1,15 @@
 """ONNX Runtime, given an exported file, computes what minigrad does."""
 
 import json
+import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 from generated import MOVES, GeneratedCell, Parts
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import minigrad as mg
@@ -18,8 +20,13 @@ from minigrad.models import (
     RNN,
     Cell,
     Dropout,
+    Embedding,
     GRUCell,
     LanguageModel,
+    LayerNorm,
+    Linear,
+    LSTMCell,
+    Module,
     Recurrent,
     SequenceClassifier,
     SequenceRegressor,
@@ -30,7 +37,7 @@ from minigrad.models import (
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
 
-# (steps, batch). A batch of 4 equals the widths below, and no export is recorded at 1, 4 or 6.
+# (steps, batch). A batch of 4 equals the widths below, and no layer is traced at a batch of 4 or 6.
 SIZES = [(5, 4), (1, 1), (9, 6), (0, 2)]
 QUICKLY = {"steps": 3, "progress": False}
 
@@ -41,9 +48,9 @@ def exported(tmp_path_factory):
         path = tmp_path_factory.mktemp("export") / "model.onnx"
         export_onnx(model, path, **options)
         onnx.checker.check_model(path, full_check=True)
-        settings = onnxruntime.SessionOptions()
-        settings.intra_op_num_threads = 1
-        return onnxruntime.InferenceSession(path, settings)
+        alone = onnxruntime.SessionOptions()
+        alone.intra_op_num_threads = 1
+        return onnxruntime.InferenceSession(path, alone)
 
     return session
 
@@ -51,6 +58,12 @@ def exported(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def seeded():
     mg.manual_seed(0)
+
+
+@pytest.fixture
+def few_sizes(monkeypatch):
+    """Where nothing branches on a size, the extremes only take time."""
+    monkeypatch.setattr("minigrad.models.export.sampling.SIZES", (5,))
 
 
 def assert_close(got, expected):
@@ -94,6 +107,7 @@ def layer_of(function, start=lambda cell, batch: np.zeros((batch, 4)), **options
     return Recurrent(Custom, 3, 4, **options)
 
 
+@pytest.mark.usefixtures("few_sizes")
 @pytest.mark.parametrize(
     ("kind", "own"),
     [(RNN, {}), (RNN, {"nonlinearity": "relu"}), (GRU, {}), (LSTM, {}), (LSTM, {"proj_size": 2})],
@@ -138,11 +152,13 @@ NAMES = sorted(MOVES.keys() - {"mask"})  # a mask is made for one batch size
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.usefixtures("few_sizes")
 def test_each_move(exported, name, dtype):
     recipe = GeneratedCell(((name, 0, 2),), dtype=dtype)
     assert_agrees(exported, Recurrent(Generated, 3, 4, recipe=recipe))
 
 
+@pytest.mark.usefixtures("few_sizes")
 @given(
     moves=st.lists(
         st.tuples(st.sampled_from(NAMES), st.integers(0, 2), st.integers(0, 4)),
@@ -305,6 +321,227 @@ def test_regressor_of_a_series(exported, features):
     assert_close(*exported(model).run(None, {"input": histories}), model.predict(histories))
     with pytest.raises(ValueError, match="no state or lengths"):
         exported(model, lengths=True)
+
+
+# Any module
+
+
+class Network(Module):
+    """`function(self, x)`, with some layers to use. x is (steps, batch, 4)."""
+
+    def __init__(self, function):
+        self.function, self.positions = function, uniform((32, 4), 1)
+        self.embedding, self.linear, self.norm = Embedding(7, 4), Linear(4, 4), LayerNorm(4)
+        self.lstm, self.gru, self.cell = LSTM(4, 2, bidirectional=True), GRU(4, 4), GRUCell(4, 4)
+
+    def forward(self, x, **options):
+        return self.function(self, x, **options)
+
+
+def sequences(steps, batch):
+    return np.random.default_rng(steps).normal(size=(steps, batch, 4)).astype("f")
+
+
+def assert_same(exported, module, make=sequences, sizes=((1, 1), (4, 4), (11, 2), (2, 9), (30, 1))):
+    session = exported(module, example=make(6, 1))
+    for size in sizes:
+        with mg.eager(), mg.no_grad():
+            expected = flatten(module(mg.tensor(make(*size))))[0]
+        for got, wanted in zip(session.run(None, {"input": make(*size)}), expected, strict=True):
+            assert got.dtype == wanted.dtype
+            assert_close(got, wanted.numpy())
+    return session
+
+
+def attention(m, x):
+    x = x.swapaxes(0, 1)
+    scores = mg.where(np.tri(x.shape[1], dtype=bool), m.linear(x) @ x.mT, -np.inf)
+    return (mg.softmax(scores) @ x).swapaxes(0, 1)
+
+
+def nested(m, x):
+    def step(h, x):
+        h, _ = mg.scan(lambda h, _: (mg.tanh(m.linear(h) + x), None), h, steps=2)
+        return h, h
+
+    return mg.scan(step, x[0], x, reverse=True)[1]
+
+
+def times(x):
+    return mg.tensor(np.arange(len(x), dtype="f"))[:, None, None]
+
+
+BLOCKS = {
+    "linear": lambda m, x: mg.silu(m.linear(x)),
+    "norm": lambda m, x: m.norm(x) + mg.elu(x),
+    "lstm": lambda m, x: m.lstm(x)[0],
+    "gru from a state": lambda m, x: x + m.gru(x, mg.tanh(x[:1]))[0],
+    "a cell's scan": lambda m, x: mg.scan(m.cell.step, x[-1], x)[1],
+    "nested scans": nested,
+    "generated": lambda m, x: mg.scan(lambda h, _: (mg.sin(h), h), x[0], steps=len(x))[1],
+    "attention": attention,
+    "positions": lambda m, x: x + m.positions[: len(x), None],
+    "waves": lambda m, x: x + mg.sin(times(x) / len(x)),
+    "ramps": lambda m, x: (
+        x * (1 + np.arange(len(x))[:, None, None] * np.arange(4)).astype("f") / 99
+    ),
+    "flattened": lambda m, x: m.linear(x.reshape(len(x) * x.shape[1], 4)).reshape(x.shape),
+    "pooled": lambda m, x: x - x.mean(0) + x.max((0, 1)) + mg.cumsum(x, 0) / (1 + times(x)),
+    "every other": lambda m, x: m.gru(x[::2])[0],
+    "the end": lambda m, x: (y := x[-5:]) / len(y),
+    "delayed": lambda m, x: mg.pad(x, ((1, 0), (0, 0), (0, 0)))[:-1] + mg.flip(x, 0),
+    "looked up": lambda m, x: x + m.embedding((x > 0).sum(-1)),
+}
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_blocks(exported, name):
+    assert_same(exported, Network(BLOCKS[name]))
+
+
+@settings(max_examples=settings().max_examples // 2)
+@given(names=st.lists(st.sampled_from(sorted(BLOCKS)), min_size=2, max_size=4))
+def test_generated_modules(exported, names):
+    def forward(m, x):
+        for name in names:
+            x = mg.tanh(BLOCKS[name](m, x))
+        return x, x[-1].sum(-1)
+
+    assert_same(exported, Network(forward))
+
+
+def integers(x):
+    return (x * 50).astype(np.int32)
+
+
+OPS = {
+    "expm1": lambda x: (mg.expm1(x * 1e-9) * 1e9, mg.expm1(x), mg.expm1(x - 200)),
+    "floats divided": lambda x: (x % 0.3, x % -2, x // 0.3, mg.ops.floor(x), mg.ops.rint(x * 4)),
+    "integers divided": lambda x: (integers(x) % -7, integers(x) // 7, integers(x) // -7),
+    "bits": lambda x: (mg.ops.bitwise_xor(integers(x), 9), mg.ops.right_shift(integers(x), 2)),
+    "places": lambda x: (x.argmax(0), x.argmin(-1), mg.take_along_axis(x, x.argmax(0)[None], 0)),
+    "composed": lambda x: (
+        mg.einsum("tbi,sbi->bts", x, x),
+        mg.gelu(x),
+        mg.tril(x[:, 0] @ x[:, 0].T),
+    ),
+    "traced own op": lambda x: mg.defop("cube", lambda x: x * x * x, lambda g, y, x: g)(x),
+    "gradient in a step": lambda x: mg.scan(
+        lambda h, x: (h + mg.grad(lambda h: (mg.sin(h[:, [0, 0, 3]]) * x[:, 1:]).sum(), h), h),
+        x[0],
+        x,
+    ),
+}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("name", OPS)
+def test_ops(exported, name, dtype):
+    assert_same(
+        exported, Network(lambda m, x: OPS[name](x)), lambda *n: sequences(*n).astype(dtype)
+    )
+
+
+def test_tokens_with_a_state_and_lengths(exported):
+    def forward(m, ids, state=None, lengths=None):
+        y, state = m.gru(m.embedding(ids), state, lengths)
+        return m.linear(y), state
+
+    model, ids = Network(forward), np.arange(20).reshape(4, 5) % 7
+    session = exported(model, example=ids[:2, :1], state=True, lengths=True)
+    assert [(x.name, x.shape) for x in session.get_inputs() + session.get_outputs()] == [
+        ("input", ["steps", "batch"]),
+        ("state_0", [1, "batch", 4]),
+        ("lengths", ["batch"]),
+        ("output", ["steps", "batch", 4]),
+        ("final_state_0", [1, "batch", 4]),
+    ]
+    feed = {"input": ids, "state_0": sequences(1, 5), "lengths": np.array([4, 0, 2, 1, 3])}
+    expected = model(ids, state=feed["state_0"], lengths=feed["lengths"])
+    for got, wanted in zip(session.run(None, feed), expected, strict=True):
+        assert_close(got, wanted.numpy())
+
+
+def test_the_features_of_a_table_stay_fixed(exported):
+    session = assert_same(exported, GRUCell(4, 3), lambda steps, _: sequences(steps, 1)[:, 0])
+    assert session.get_inputs()[0].shape[1] == 4
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda m, x: x if len(x) < 1000 else -x, "other ops for an input of .2053"),
+        (lambda m, x: x if x.shape[1] > 1 else -x, "other ops"),
+        (lambda m, x: mg.stack([m.linear(each) for each in x]), "loop over rows or steps"),
+        (lambda m, x: x * (2 if len(x) == 1 else 3), "has a number"),
+        (lambda m, x: x / min(len(x), 500), "has a number"),
+        (lambda m, x: x[len(x) // 2], "computed from a size|has a number"),
+        (lambda m, x: x * np.sin(np.arange(len(x)))[:, None, None], "computed from a size"),
+        (lambda m, x: x.reshape(6, -1, 4).sum(0) + x[5] + x.reshape(6, *x.shape[1:]), "on 3 steps"),
+        (lambda m, x: x + mg.random.normal(4), "random numbers"),
+        (lambda m, x: x / x.max().item(), r"reads the value.*item.*test_export.py"),
+        (lambda m, x: setattr(m, "last", x * 2) or x, "escapes"),
+    ],
+)
+def test_what_cannot_be_followed_is_refused(tmp_path, function, message):
+    with pytest.raises(ValueError, match=f"Network.* cannot be exported: .*({message})"):
+        export_onnx(Network(function), tmp_path / "model.onnx", example=sequences(6, 2))
+
+
+class LearntStart(LSTMCell):
+    def __init__(self, input_size, hidden_size):
+        super().__init__(input_size, hidden_size)
+        self.start, self.b_o = uniform(hidden_size, 1), 2
+
+    def initial_state(self, batch):
+        return (mg.broadcast_to(self.start, (batch, len(self.start))),) * 2
+
+
+class Leaky(GRUCell):
+    def step(self, h, x):
+        return super().step(0.5 * h, x)
+
+
+@pytest.mark.parametrize(
+    ("make", "kind"),
+    [
+        (lambda: LSTM(3, 4, 2, bidirectional=True), "LSTM"),
+        (lambda: GRU(3, 4, bias=False), "GRU"),
+        (lambda: RNN(3, 4, nonlinearity="identity"), "RNN"),
+        (lambda: Recurrent(LearntStart, 3, 4), "LSTM"),
+        (lambda: Recurrent(Leaky, 3, 4), "Loop"),
+        (lambda: LSTM(3, 4, proj_size=2), "Loop"),
+        (lambda: GRU(3, 4, dtype=np.float64), "Loop"),
+    ],
+)
+def test_built_in_steps_become_onnx_ops(exported, tmp_path, make, kind):
+    def kinds(graph):
+        inner = (kinds(each.g) for node in graph.node for each in node.attribute)
+        return {node.op_type for node in graph.node}.union(*inner)
+
+    export_onnx(layer := make(), tmp_path / "model.onnx", lengths=True)
+    found = kinds(onnx.load(tmp_path / "model.onnx").graph)
+    assert found & {"LSTM", "GRU", "RNN", "Loop"} == {kind}
+    assert_agrees(exported, layer, lengths=True)
+
+
+@pytest.mark.parametrize(
+    ("file", "name"),
+    {
+        "mingru": "MinGRU",
+        "slstm": "SLSTM",
+        "mlstm": "MLSTM",
+        "gated_deltanet": "GatedDeltaNet",
+        "spiking": "LIF",
+        "mamba": "Mamba",
+    }.items(),
+)
+def test_the_gallery(exported, file, name):
+    kind = runpy.run_path(str(Path(__file__).parents[2] / f"examples/gallery/{file}.py"))[name]
+    if name == "Mamba":
+        assert_same(exported, kind(4))
+    else:
+        assert_agrees(exported, Recurrent(kind, 3, 4), state=True, lengths=True)
 
 
 # Refusals
