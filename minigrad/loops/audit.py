@@ -14,9 +14,10 @@ import weakref
 import zlib
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any
 
-from minigrad.loops.snapshot import contents, side_effect_of
+from minigrad.loops.snapshot import contents, names_in, side_effect_of
 from minigrad.tensors import NUMBERS, Tensor, Value
 from minigrad.tracing.plain_loop import FlatStep, PlainLoop
 from minigrad.tracing.program import Program, Rewriter, Spec
@@ -136,18 +137,28 @@ def _mark(x: Tensor) -> int:
 _marks: dict[int, int] = {}
 
 
-def outline(thing: Any, depth: int = 3) -> Any:
-    """A step's code, and the flags near it that may switch on what leaves no mark on a trace."""
+def outline(thing: Any, names: frozenset[str] = frozenset(), depth: int = 4) -> Any:
+    """A step's code, and the settings near it that may switch on what leaves no mark on a trace.
+
+    Those are flags, words, and whether something is 0 or None. `names` say where to look further.
+    """
     kind: Any = type(thing)
-    if kind is bool or not depth:
-        return thing if kind is bool else kind
-    if kind is types.FunctionType:
+    if kind in NUMBERS:
+        return bool(thing)
+    if kind is str or issubclass(kind, Enum):
+        return thing.isalpha() and thing if kind is str else thing.name
+    if kind is types.FunctionType and depth:
         code, near = thing.__code__, [*map(contents, thing.__closure__ or ())]
-        near += [x for x in map(thing.__globals__.get, code.co_names) if type(x) is bool]
-        return code, *[outline(each, depth - 1) for each in near]
-    if kind is types.MethodType:
-        return outline(thing.__func__, depth), outline(thing.__self__, depth)
+        used = map(thing.__globals__.get, code.co_names)
+        near += [x for x in used if type(x) is not kind or x.__globals__ is thing.__globals__]
+        return code, *[outline(each, names_in(code), depth - 1) for each in near]
+    if kind is types.MethodType and type(function := thing.__func__) is types.FunctionType:
+        own = outline(thing.__self__, names_in(function.__code__), depth)
+        return own, outline(function, names, depth)
     held = thing if kind is dict else getattr(thing, "__dict__", None)
-    if type(held) is not dict or len(held) > 100:
+    if not depth or type(held) is not dict or len(held) > 100:
         return kind
-    return kind, *[x if type(x) is bool else None for x in held.values()]
+    return kind, *[
+        outline(x, names, depth - 1) if key in names else x if type(x) is bool else x is None
+        for key, x in held.items()
+    ]

@@ -1,19 +1,24 @@
 """A picture of all that a function can reach. Two that differ show a side effect.
 
 Objects are followed whole, by the garbage collector's own links. Namespaces (globals, modules and
-classes) lead to everything, so there only the names that the user's code mentions are.
+classes) lead to everything, so there only the names that the user's code mentions are. The
+attributes of the user's objects that it does not mention, such as a data set, get a short look.
 """
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import gc
 import io
 import itertools
+import os
 import random
 import sys
 import sysconfig
 import types
 import warnings
+import weakref
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -22,8 +27,10 @@ import numpy as np
 
 from minigrad.graph import Op
 from minigrad.tensors import Tensor
+from minigrad.tracing.blame import place
 
 T = TypeVar("T")
+MOST_UNMENTIONED = 20_000  # things
 _ATOMS = {int, float, complex, bool, str, bytes, type(None)}
 _GENERATORS = np.random.Generator, np.random.RandomState, random.Random
 _DRAWS = "it draws random numbers that are not mg.random's"
@@ -31,10 +38,12 @@ _INSTALLED = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 _SHOWN: Any = np.ndarray, np.dtype, np.ufunc, types.BuiltinFunctionType, types.MethodType, set
 
 
-def names_in(code: types.CodeType) -> set[str]:
-    """The globals and attributes that a function's code mentions, its inner functions' too."""
+@functools.lru_cache(maxsize=1024)
+def names_in(code: types.CodeType) -> frozenset[str]:
+    """The globals, attributes and keys that a function mentions, or its inner functions."""
     inner = (part for part in code.co_consts if isinstance(part, types.CodeType))
-    return set(code.co_names).union(*map(names_in, inner))
+    strings = (part for part in code.co_consts if isinstance(part, str))
+    return frozenset(code.co_names).union(strings, *map(names_in, inner))
 
 
 def contents(cell: types.CellType) -> Any:
@@ -49,8 +58,8 @@ def side_effect_of(function: Any, run: Callable[[], T]) -> tuple[T, str | None]:
     before, heard = Snapshot(function), []
 
     def listen(frame: types.FrameType, event: str, called: Any) -> None:
-        if event == "c_call" and (called is print or _writes(called)):
-            heard.append("it prints, or uses a file")
+        if event == "c_call" and _acts_unseen(called) and not _is_ours(frame.f_globals):
+            heard.append(f"it prints, or uses a file or the like, by {called.__name__}(){place()}")
 
     profiler = sys.getprofile()
     try:
@@ -63,8 +72,18 @@ def side_effect_of(function: Any, run: Callable[[], T]) -> tuple[T, str | None]:
     return result, next(iter(heard), None) or before.difference(Snapshot(function))
 
 
-def _writes(method: Any) -> bool:
-    return method.__name__ == "write" and isinstance(method.__self__, io.IOBase)
+def _acts_unseen(function: Any) -> bool:
+    """Whether a native function may change what no snapshot shows. A lock ends as it began."""
+    owner = function.__self__
+    if function is print or isinstance(owner, io.IOBase) or function.__module__ == os.name:
+        return True
+    kind: Any = type(owner)
+    if kind.__module__ in ("builtins", "_thread") or hasattr(kind, "__copy__"):
+        return False
+    try:
+        return kind.__reduce_ex__ is object.__reduce_ex__ and not owner.__reduce_ex__(2)
+    except TypeError:  # it keeps its state to itself, as a connection does
+        return True
 
 
 class Snapshot:
@@ -75,12 +94,19 @@ class Snapshot:
         self.things: list[tuple[str, Any]] = [("something", root)]
         self._mentioned = {"forward"}  # which is what calling a module means
         self._namespaces: dict[int, tuple[Mapping[str, Any], set[str]]] = {}
-        seen: dict[int, int] = {}
-        while fresh := self.things[len(self.facts) :]:
+        self._seen: dict[int, int] = {}
+        self._set_aside: list[tuple[str, Any]] | None = []
+        self._walk(sys.maxsize)
+        self.things += self._set_aside or ()
+        self._set_aside = None
+        self._walk(len(self.facts) + MOST_UNMENTIONED)
+
+    def _walk(self, most: int) -> None:
+        while fresh := self.things[len(self.facts) : most]:
             for name, thing in fresh:
                 if type(thing) in _ATOMS:
                     fact = thing if thing == thing else "NaN"
-                elif (first := seen.setdefault(id(thing), len(self.facts))) < len(self.facts):
+                elif (first := self._seen.setdefault(id(thing), len(self.facts))) < len(self.facts):
                     fact = first
                 else:
                     fact = self._look(name, thing)
@@ -103,7 +129,14 @@ class Snapshot:
         """A fact about the thing. What is inside it joins the queue."""
         kind = type(thing)
         if issubclass(kind, Tensor | Op | types.CodeType | types.FrameType):
-            return kind  # a trace shows all that is done with a tensor
+            return id(thing)  # a trace shows all that is done with a tensor
+        if kind is np.ndarray and not thing.dtype.hasobject:
+            return _checksum(thing)
+        if kind in (list, tuple, dict):  # a data set has millions of these, or of their items
+            items = gc.get_referents(thing)
+            others = [x for x in items if type(x) not in _ATOMS and not _is_dead(x)]
+            self.things += [(name, x) for x in others]
+            return len(others), [x if x == x else "NaN" for x in items if type(x) in _ATOMS]
         if kind is types.FunctionType:
             self._function(name, thing)
         elif issubclass(kind, type):
@@ -119,9 +152,13 @@ class Snapshot:
                 ]
         else:
             name, attributes = _DRAWS if issubclass(kind, _GENERATORS) else name, _attributes(thing)
-            own = name is not _DRAWS and _is_the_users(_home(kind))
+            own = name is not _DRAWS and bool(attributes) and _is_the_users(_home(kind))
             parts = [part for part in gc.get_referents(thing) if part is not attributes]
-            self.things += [(key if own else name, part) for key, part in attributes.items()]
+            if own and self._set_aside is not None:
+                self._namespace(thing, attributes)
+                self._set_aside += attributes.items()
+            else:
+                self.things += [(key if own else name, part) for key, part in attributes.items()]
             self.things += [(name, part) for part in (kind, *parts, *_state(thing))]
             return len(parts), len(attributes), _checksum(thing)
         return id(thing)
@@ -139,12 +176,21 @@ class Snapshot:
         self._namespaces.setdefault(id(owner), (namespace, set()))
 
 
+def _is_dead(thing: Any) -> bool:
+    """pandas keeps a weak reference to each view that it has made."""
+    return type(thing) is weakref.ref and thing() is None
+
+
 def _home(kind: type) -> Mapping[str, Any]:
     return getattr(sys.modules.get(kind.__module__), "__dict__", {})
 
 
 def _is_minigrad(module: Mapping[str, Any]) -> bool:
     return str(module.get("__name__")).partition(".")[0] == "minigrad"
+
+
+def _is_ours(module: Mapping[str, Any]) -> bool:
+    return _is_minigrad(module) or str(module.get("__name__")).startswith("numpy.")
 
 
 def _is_the_users(module: Mapping[str, Any]) -> bool:
@@ -177,6 +223,8 @@ def _is_native(kind: Any) -> bool:
 def _state(thing: Any) -> list[Any]:
     if type(thing) is np.ndarray and thing.dtype.hasobject:
         return [thing.tolist()]
+    if type(thing) is weakref.ref:
+        return [thing()]
     if type(thing) is types.GeneratorType and thing.gi_frame:
         return [thing.gi_frame.f_lasti]
     if not _is_native(type(thing)):
@@ -192,7 +240,10 @@ def _checksum(thing: Any) -> int | None:
     if isinstance(thing, np.ndarray):
         if not thing.flags.writeable or thing.dtype.hasobject:
             return None
-        thing = np.ascontiguousarray(thing).reshape(-1).view("u1")
+        thing = thing.ravel().view("u1")
+    elif hasattr(type(thing), "__dlpack__"):  # another library's array
+        with contextlib.suppress(Exception):
+            thing = np.from_dlpack(thing).tobytes()
     try:
         return zlib.crc32(thing)
     except (TypeError, BufferError, ValueError):
