@@ -12,7 +12,7 @@ import numpy as np
 
 from minigrad.derivatives import seed_of
 from minigrad.graph import history
-from minigrad.loops.finding import Loop, loops_in
+from minigrad.loops.finding import Irregular, Loop, loops_in
 from minigrad.loops.opening import Opened
 from minigrad.loops.sweeps import Gradients, gradient_of, route_from, shares, sweep
 from minigrad.tensors import Array, Tensor, Value
@@ -39,7 +39,10 @@ def timelines(loss: Tensor, gradient: Value = None) -> list[Timeline]:
             "requires_grad=True, outside mg.no_grad(), and without .detach() or .numpy()"
         )
     graph = Opened([loss])
-    loops = loops_in(graph.nodes)
+    try:
+        loops = loops_in(graph)
+    except Irregular:
+        loops = []
     return [Timeline(loop, loops, graph, gradient) for loop in loops]
 
 
@@ -99,6 +102,11 @@ class Timeline:
         part, records = self.states.index(name), self._records
         carried = [*(record.carried[part] for record in records), self._loop.final[part]]
         end, lengths = carried[t], self.lengths
+        if k == 0 and carried[0] is None:
+            raise ValueError(
+                f"this loop's first {name} is not on record by itself; start from k=1, or give "
+                "each state its own first tensor, made with requires_grad=True"
+            )
         batch = end.shape[:1] if end.ndim > 1 or lengths is not None else ()
         rows, n = math.prod(batch), math.prod(end.shape[len(batch) :])
         if k == t:

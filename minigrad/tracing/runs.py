@@ -190,7 +190,8 @@ class _Finder:
                 columns.append(column)
             return slots[key]
 
-        instructions, makers = [], {}  # from the slots that the first step makes to the step's
+        instructions = []
+        makers: dict[int, int] = {}  # from the slots that the first step makes to the step's
         for alike in zip(*rows):
             inputs = []
             for n, column in enumerate(zip(*(each.inputs for each in alike))):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import minigrad as mg
-from minigrad.models import GRU, LSTM
+from minigrad.models import GRU, LSTM, RNN
 
 N = 3
 
@@ -264,6 +264,47 @@ def test_a_name_given_twice_or_only_at_some_steps():
         (line,) = mg.timelines(mg.scan(step, 1.0, np.array([0.0, 1.0]))[0])
     assert_array_equal([line.values["S"], line.values["S (2)"]], [[2, 6], [3, 7]])
     assert_array_equal(line.values["late"], [np.nan, 7])
+
+
+@pytest.mark.parametrize("kind", [LSTM, GRU, RNN])
+@pytest.mark.parametrize("steps", [3, 7])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_loop_by_hand_has_the_timeline_of_its_scan(kind, steps, order):
+    cell, xs = kind(2, N, dtype=float).cells[0], mg.tensor(parameter(steps, 2, 2).numpy())
+    state, loss = cell.initial_state(2), 0
+    _, ys = mg.scan(cell.step, state, xs, reverse=order < 0)
+    for x in [*xs][::order]:
+        state, y = cell.step(state, x)
+        loss = loss + (y * y).sum()
+    (line,), (expected,) = mg.timelines(loss), mg.timelines((ys * ys).sum())
+    assert (line.steps, line.reverse) == (steps, order < 0)
+    for name in expected.values:
+        assert_allclose(line.values[name], expected.values[name], atol=1e-12)
+        assert_allclose(line.gradients[name], expected.gradients[name], atol=1e-12)
+    for weight in cell.parameters():
+        assert_allclose(line.terms(weight), expected.terms(weight), atol=1e-12)
+    name = expected.states[0]
+    assert_allclose(line.jacobian(name, 1, steps), expected.jacobian(name, 1, steps), atol=1e-12)
+
+
+def test_a_jacobian_from_the_start_of_a_loop_by_hand_needs_that_start_on_record():
+    w = mg.tensor(0.5, True)
+
+    def line_from(S):
+        for x in [1.0, 2.0, -1.0]:
+            S = (w * S + x).named("S")
+        return mg.timelines(S)[0]
+
+    assert line_from(mg.tensor(1.0)).jacobian("S", 0, 3) == 0.125
+    with pytest.raises(ValueError, match="start from k=1"):
+        line_from(1.0).jacobian("S", 0, 3)
+
+
+def test_steps_by_hand_that_differ_have_no_timeline():
+    W, S = parameter(N, N), np.ones(N)
+    for t in range(6):
+        S = (mg.tanh if t else mg.sigmoid)(S @ W)
+    assert mg.timelines(S) == []
 
 
 def test_mistakes_are_explained():

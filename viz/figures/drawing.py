@@ -47,7 +47,7 @@ def draw(
     nodes, note = history(outputs), ""
     try:
         graph = Opened(outputs, ends_only) if len(nodes) <= MOST_NODES else None
-        if graph and (loops := loops_in(graph.nodes)):
+        if graph and (loops := loops_in(graph, with_followers=True)):
             panels = read_panels(graph.outputs, loops, most_steps)
             samples = [sample for panel in panels for sample in panel.samples()]
             flow = Flow(graph.outputs, samples) if gradients else None

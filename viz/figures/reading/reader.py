@@ -10,10 +10,11 @@ import numpy as np
 
 from minigrad import ops
 from minigrad.graph import Node, history
-from minigrad.loops.finding import Irregular, Loop, all_same
+from minigrad.loops.loop import Irregular, Loop, all_same, is_weight
 from minigrad.loops.opening import outputs_of
 from minigrad.tensors import Tensor, Value
 from minigrad.tracing.plain_loop import loop_end
+from minigrad.tracing.rerolling import sliced_at
 from minigrad.viz.figures.parts import (
     Panel,
     Part,
@@ -108,7 +109,7 @@ class Reader:
                 whole, axis = sequence
                 parts[slot] = self.sequence(whole, _held(whole), Time(axis), names.get(slot))
             else:
-                parts[slot] = self._data(own("input", slot), loop.column(slot))
+                parts[slot] = self._data(own("input", slot), loop.column(slot), any(loop.sequences))
         for slot in constants:
             x = loop.column(slot)[-1]
             parts[slot] = self.constant(x, _held(x))
@@ -117,7 +118,10 @@ class Reader:
             applied(op, dict(settings), [parts[slot] for slot in inputs], results)
             parts.update(zip(outputs, results))
             for time, (slot, part) in itertools.product(rows, zip(outputs, results)):
-                self.found_step(rows[time][slot].key, part, time)
+                if getattr(rows[time].get(slot), "node", None):
+                    self.found_step(rows[time][slot].key, part, time)
+                else:
+                    part.unrecorded = time
 
         end, (new, ys, _) = loop.nodes[-1], scan.made(step.outputs)
         for i, (before, made, first) in enumerate(zip(states, new, loop.first)):
@@ -132,9 +136,12 @@ class Reader:
         for i, slot in enumerate(ys if end.op is loop_end else (), len(states)):
             self.found_sequence((end, i), drawable(parts[slot]), Time())
 
-    def _data(self, part: Part, column: list[Value]) -> Part:
+    def _data(self, part: Part, column: list[Value], beside_sequences: bool) -> Part:
         """What is new at each step, though it is no slice of a sequence."""
-        if any(not isinstance(x, Tensor) or (x.tracked and x.node is None) for x in column):
+        found = [self._found.get(getattr(x, "key", None)) for x in column]
+        if found[0] and found == [Found(found[0].part, step=t) for t in range(self.steps)]:
+            return found[0].part
+        if any(is_weight(x) or (beside_sequences and not isinstance(x, Tensor)) for x in column):
             raise Irregular("a Python number or a weight changes from step to step")
         for other, its in self._columns:
             if all(map(all_same, zip(column[::-1], its[::-1]))):
@@ -240,10 +247,11 @@ class Reader:
         return Time(axis, node.result.shape[axis] // self.steps)
 
     def _taken_apart(self, node: Node, time: Time) -> Sequence[int]:
-        if node.op is ops.unstack_op and Time(node.settings["axis"]) == time:
-            return range(self.steps) if len(node.result) == self.steps else []
-        step = stepwise.step_picked(node, time, self.steps)
-        return [shown for shown in self.panel.shown if shown == step]
+        """The step that each result is, if they are steps of the sequence."""
+        shape = node.values[0].shape
+        places = [sliced_at(node.op, node.settings, i, shape) for i in range(len(results_of(node)))]
+        whole = time.run == 1 and shape[time.axis] == self.steps
+        return [at[1] for at in places if whole and at and at[0] == time.axis]
 
     def _each_step(
         self, node: Node, time: Time, times: list[Time | None], depth: int = 0

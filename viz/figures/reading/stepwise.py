@@ -11,7 +11,7 @@ import numpy as np
 from minigrad import ops
 from minigrad.graph import Node
 from minigrad.tensors import Shape
-from minigrad.tracing.axes import WHOLE, links
+from minigrad.tracing.axes import links
 from minigrad.tracing.graphs import program_of
 
 
@@ -68,12 +68,3 @@ def moves_only_time(node: Node, time: Time) -> bool:
     """Whether each step of the result is that step of the input, as with `batch_first`."""
     others = [a for i, a in enumerate(node.settings.get("axes", ())) if i != time.axis]
     return node.op is ops.transpose_op and others == sorted(others)
-
-
-def step_picked(node: Node, time: Time, steps: int) -> int | None:
-    """Which step `sequence[-1]` and the like take."""
-    if node.op is not ops.index_op or time.run != 1 or node.values[0].shape[time.axis] != steps:
-        return None
-    key = list(node.settings["key"])
-    index = key.pop(time.axis) if len(key) > time.axis else None
-    return index % steps if type(index) is int and all(k == WHOLE for k in key) else None
