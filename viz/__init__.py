@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from minigrad.viz.equations import Equations, equations
+from minigrad.viz.figures.boxes import box
 from minigrad.viz.figures.drawing import draw
 from minigrad.viz.figures.figure import Figure
 
@@ -14,7 +15,7 @@ __all__ = [
     "Chart",
     "Equations",
     "Figure",
-    "bptt_terms",
+    "box", "bptt_terms",
     "draw",
     "equations",
     "gates",

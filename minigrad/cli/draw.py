@@ -29,9 +29,10 @@ def add_to(commands: Any) -> None:
     add_what(parser)
     add("-o", "--output", metavar="FILE", help="an .svg, .png, .pdf or .dot file (NAME.svg)")
     add("--steps", type=int, default=3, help="how many steps to run (3)")
-    add("--most-steps", type=int, default=6, metavar="N", help="elide a longer run than this (6)")
+    add("--most-steps", type=int, default=6, metavar="N", help="elide more (6); 1 is a step t")
     add("--detail", choices=["gates", "ops"], default="gates", help="whole gates, or every op")
     add("--gradients", action="store_true", help="add the backward flow from the last output")
+    add("--values", action="store_true", help="write out values of up to four elements")
     cells = parser.add_argument_group("for a cell").add_argument
     cells("--layers", type=int, default=1, help="how many layers to stack (1)")
     cells("--bidirectional", action="store_true", help="run each layer both ways")
@@ -56,8 +57,8 @@ def run(arguments: argparse.Namespace) -> None:
         output = output[-1]
 
     path = arguments.output or f"{name}.svg"
-    most = arguments.most_steps
-    viz.draw(output, arguments.gradients, arguments.detail, most_steps=most).save(path)
+    options = {"most_steps": arguments.most_steps, "values": arguments.values}
+    viz.draw(output, arguments.gradients, arguments.detail, **options).save(path)
     print(f"wrote {path}")
 
 

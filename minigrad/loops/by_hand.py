@@ -10,7 +10,17 @@ import numpy as np
 
 from minigrad import ops
 from minigrad.graph import Kind, Node
-from minigrad.loops.loop import DIFFER, Irregular, Loop, Row, all_same, is_weight, named, row_of
+from minigrad.loops.loop import (
+    DIFFER,
+    Irregular,
+    Loop,
+    Row,
+    all_same,
+    content,
+    is_weight,
+    named,
+    row_of,
+)
 from minigrad.loops.opening import outputs_of
 from minigrad.tensors import Tensor, Value
 from minigrad.tracing.graphs import program_of
@@ -73,31 +83,23 @@ def _rolled(nodes: list[Node], outputs: Sequence[Tensor]) -> list[Loop]:
     program, inputs = program_of(nodes, [], outputs)
     tensors = row_of(program, inputs, nodes)
     firsts: dict[Hashable, int] = {}
-    same = {slot: firsts.setdefault(_content(x), slot) for slot, x in zip(program.inputs, inputs)}
+    same = {slot: firsts.setdefault(content(x), slot) for slot, x in zip(program.inputs, inputs)}
 
     def shares_weights(run: Run) -> bool:
         xs = run.scan.given(run.scan.step.inputs)[1]
         return not any(is_weight(tensors[slot]) for x in xs for slot in run.columns[x])
 
-    found = runs(program, same, shares_weights)
-    starts = [0, *(run.stop for run in found if run.scan.states)]
-    loops = []
-    for run in found:
+    loops, taken = [], set()
+    for run in reversed(runs(program, same, shares_weights)):
+        if nodes[run.stop - 1] in taken:  # it is part of a later loop's first step
+            continue
         rows = [{y: tensors[c[k]] for y, c in enumerate(run.columns)} for k in range(run.steps)]
-        before = nodes[max(start for start in starts if start <= run.start) : run.start]
+        before = nodes[max(2 * run.start - run.stop, 0) : run.start]
         if first := _first_step(run, rows[0], before):
             rows.insert(0, first)
         loops.append(_loop(run, rows))
-    return loops
-
-
-def _content(x: Value) -> Hashable:
-    """An array is copied into a new tensor at each use. A slice of a tensor is not."""
-    if not isinstance(x, Tensor):
-        return repr(x)
-    if x.tracked or x.node or x._value.base is not None:
-        return x.key
-    return x.shape, x.dtype, x._value.tobytes()
+        taken.update(loops[-1].nodes)
+    return loops[::-1]
 
 
 def _first_step(run: Run, second: Row, before: list[Node]) -> Row | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -103,6 +103,15 @@ def all_same(values: Sequence[Value]) -> bool:
         return len({getattr(x, "key", None) for x in values}) == 1
     first, *others = (as_tensor(x).numpy() for x in values)
     return all(x is first or np.array_equal(x, first, equal_nan=True) for x in others)
+
+
+def content(x: Value) -> Hashable:
+    """Equal for what is one value to whoever wrote it. A slice of a tensor is no copied array."""
+    if not isinstance(x, Tensor):
+        return repr(x)
+    if x.tracked or x.node or x.name or x._value.base is not None:
+        return x.key
+    return x.shape, x.dtype, x._value.tobytes()
 
 
 def is_weight(x: Value) -> bool:

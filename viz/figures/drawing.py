@@ -13,6 +13,7 @@ from minigrad.viz.figures.flow import Flow
 from minigrad.viz.figures.general import general
 from minigrad.viz.figures.painting.scene import Scene
 from minigrad.viz.figures.painting.tiling import tiled
+from minigrad.viz.figures.painting.weights import worked
 from minigrad.viz.figures.reading.panels import read_panels
 
 MOST_STEPS_SHOWN = 40
@@ -25,12 +26,14 @@ def draw(
     detail: Literal["gates", "ops"] = "gates",
     *,
     most_steps: int = 6,
+    values: bool = False,
 ) -> Figure:
     """The graph behind a tensor, or behind a tuple or list of them, with its loops unrolled.
 
     `gradients` adds the backward flow of the output's sum, and leaves `.grad` alone. At
     `detail="ops"` each op is drawn by itself. A run of more than `most_steps` steps shows the
-    first and the last two.
+    first and the last two, and `most_steps=1` the general step. `values` makes a worked example:
+    it writes out small values, and with `gradients`, each weight's gradient term by term.
 
     >>> from minigrad.models import LSTM
     >>> y, state = LSTM(3, 4)(np.ones((1000, 1, 3)))
@@ -48,10 +51,17 @@ def draw(
     try:
         graph = Opened(outputs, ends_only) if len(nodes) <= MOST_NODES else None
         if graph and (loops := loops_in(graph, with_followers=True)):
+            if most_steps == 1 and (values or gradients):  # a general step has no numbers
+                most_steps = 2
             panels = read_panels(graph.outputs, loops, most_steps)
             samples = [sample for panel in panels for sample in panel.samples()]
-            flow = Flow(graph.outputs, samples) if gradients else None
-            return Figure(tiled([Scene(panel, detail, flow) for panel in panels], flow))
+            parts = (part for panel in panels for part in panel.parts())
+            weights = [part for part in parts if values and part.is_weight]
+            tensors = [weight.at(0).tensor for weight in weights]
+            flow = Flow(graph.outputs, samples, tensors) if gradients else None
+            scenes = [Scene(panel, detail, flow, values) for panel in panels]
+            sums = [line for weight in weights for line in worked(weight, loops, panels, flow)]
+            return Figure(tiled(scenes, flow, sums))
     except Irregular as reason:
         note = f"This graph is not unrolled, because {reason}."
     return Figure(general(outputs, nodes, gradients, note))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from minigrad.graph import Kind, Op
 from minigrad.tensors import Shape, Tensor, Value
 
-SMALL = 16  # a value is written out if it has at most this many elements
+SMALL, TINY = 16, 4  # the most elements that are written out: in a tooltip, and on a part
 CUTTING = "split", "unstack"  # the ops whose results are pieces
 
 
@@ -28,7 +28,7 @@ class Part:
     The kinds that reading gives are: "op"; "piece", one result of an op that has several; "input";
     "constant", the same at every step; "state" and "next", where a state enters and leaves a step;
     "output"; and "port", where outputs enter the ops that follow the loop.
-    Folding turns some ops into a "gate", a "norm" or a "join", and adds "bundle".
+    The layout turns some ops into a "box", "gate", "norm" or "join", and adds "bundle".
     """
 
     kind: str
@@ -41,6 +41,7 @@ class Part:
     settings: dict[str, Any] = field(default_factory=dict)
     loop: object = None  # the loop whose step this is in, if any
     fixed: bool = False  # it is made of constants alone, so it is a tag on whatever uses it
+    shared: bool = False  # an input that every step reads, as an attended memory is
     only: set[int] | None = None  # the steps at which an output is used, if not at all of them
     unrecorded: int | None = None  # a step at which this op left no node
     absorbed: bool = False  # it is drawn inside the parts that use it
@@ -85,6 +86,7 @@ class Panel:
 
     steps: int
     shown: list[int]
+    general: bool  # the one step on show stands for any, and is called t
     states: list[State] = field(default_factory=list)
     outputs: dict[Part, Part] = field(default_factory=dict)  # by the part that they show
     ports: dict[tuple[Part, int | None], Part] = field(default_factory=dict)  # by part and step

@@ -11,15 +11,15 @@ import collections
 import re
 from collections.abc import Sequence
 
+from minigrad.graph import Kind
 from minigrad.viz.figures.parts import CUTTING, Part, in_order
 
-ACTIVATIONS = {"sigmoid", "tanh", "relu", "softplus", "softmax", "log_softmax"}
-PLUMBING = {"astype", "identity", "reshape"}
 MOST_WIRES = 3  # a part has four sides, and its result leaves by one
 LONGEST_FORMULA = 6
-# d / √(mean(d²) + ε) as people write it, where d is x − mean(x) and constants are left out.
+# d / √(mean(d²) + ε) as people write it, where d is x or x − mean(x), and constants are left out.
 _NORM = re.compile(
-    r"divide\(d,(add\()?(sqrt|power0\.5)\((add\()?(mean|divide\(sum)\((power2(\.0)?\(d|multiply\(d,d)\)+"
+    r"divide\(d,(add\()?(sqrt|power0\.5)\((add\()?(?P<pooled>mean|sum|divide\(sum)"
+    r"\((power2(\.0)?\(d|multiply\(d,d)\)+"
 )
 
 
@@ -39,6 +39,11 @@ def fold(parts: Sequence[Part], recurrent: set[Part], detail: str) -> None:
     for part in drawn:
         while len(part.wires) > MOST_WIRES:
             part.wires = [Part("bundle", wires=part.wires[:3]), *part.wires[3:]]
+
+
+def is_activation(part: Part) -> bool:
+    unary = part.family is Kind.ELEMENTWISE and len(part.inputs) == 1 and part.op != "negative"
+    return (unary and not part.settings) or part.op in ("softmax", "log_softmax")
 
 
 def _reached(part: Part) -> list[Part]:
@@ -62,13 +67,7 @@ def tags(part: Part) -> list[Part]:
 def added(gate: Part) -> list[Part]:
     """The wires that are added to a gate's sum as they are, with no weight."""
     terms = [x for inner in contents(gate) if inner.op == "add" for x in inner.inputs]
-    return [x for x in map(_unwrapped, terms) if not x.absorbed and not x.fixed]
-
-
-def _unwrapped(part: Part) -> Part:
-    while part.absorbed and part.op in PLUMBING:
-        part = part.inputs[0]
-    return part
+    return [x for x in terms if not x.absorbed and not x.fixed]
 
 
 def _bundle_shared_inputs(gates: list[Part]) -> None:
@@ -93,9 +92,9 @@ class _Folder:
 
     def fold(self, part: Part, recurrent: bool) -> None:
         wired = part.wired
-        plumbing = part.op == "astype" or (part.op in PLUMBING and not recurrent)
-        if plumbing and wired and not part.name:
-            part.absorbed = True
+        plain = [x for x in wired if x.kind == "op" and self._private(x)]
+        if part.op == "multiply" and [x.op for x in wired] == ["delay"] and plain:
+            self._make(part, "gate", plain)  # one tap of a convolution
         elif part.op == "matmul" and len(wired) == 1:
             self._make(part, "gate", [])
         elif part.op == "add" and all(x in self.linear and self._private(x) for x in wired):
@@ -104,10 +103,11 @@ class _Folder:
             self._make(part, "gate", cut)
         elif inside := self._normalisation(part):
             self._make(part, "norm", inside)
-        elif part.op in ACTIVATIONS and (inside := self._sum_with_weights(wired[0])):
+        elif is_activation(part) and wired and (inside := self._sum_with_weights(wired[0])):
             self._make(part, "gate", inside)
-        elif part.kind == "op" and part.op not in CUTTING and not recurrent:
-            plain = [x for x in map(_unwrapped, wired) if x.kind == "op" and self._private(x)]
+        elif part.kind == "op" and part.op not in CUTTING:
+            if recurrent:  # only such as exp(a − b), since rails run through the other ops
+                plain = [x for x in plain if is_activation(part) and x.op == "subtract"]
             wires = {wire for x in wired for wire in (_wires(x) if x in plain else [x])}
             length = sum(len(contents(x)) for x in plain)
             if length < LONGEST_FORMULA and len(wires) <= MOST_WIRES:
@@ -117,15 +117,12 @@ class _Folder:
         part.kind = kind
         for x in inside:
             x.absorbed = True
-        if kind == "gate" and part.op not in ACTIVATIONS:
+        if kind == "gate" and not is_activation(part):
             self.linear.add(part)
 
     def _private(self, part: Part) -> bool:
         """Whether nobody would miss this part: it has no name, and one user."""
-        users = self.users[part]
-        if len(users) == 1 and (user := next(iter(users))).absorbed and user.op in PLUMBING:
-            return not part.name and self._private(user)
-        return not part.name and len(users) == 1
+        return not part.name and len(self.users[part]) == 1
 
     def _cut_from_linear(self, part: Part) -> list[Part]:
         """One product that is cut up for several gates is drawn as a share of each."""
@@ -153,24 +150,26 @@ class _Folder:
             elif not x.fixed:
                 others.append(x)
         weighed = [x for term in filter(self._is_weighed, inside) for x in _reached(term)]
-        clear = len(others) < 2 and not any(x in weighed or _unwrapped(x).absorbed for x in others)
+        clear = len(others) < 2 and not any(x in weighed or x.absorbed for x in others)
         return inside if weighed and clear else []
 
     def _is_weighed(self, part: Part) -> bool:
         """Whether it is a product with a matrix, or with a diagonal one, as a peephole is."""
         if (part.kind, part.op) != ("op", "multiply"):
             return part in self.linear
-        bare = not any(_unwrapped(x).absorbed for x in part.inputs)
-        return bare and any(x.is_weight for x in part.inputs)
+        return any(x.is_weight for x in part.inputs) and not any(x.absorbed for x in part.inputs)
 
     def _normalisation(self, part: Part) -> list[Part]:
-        """The inside of (x − mean) / deviation, or of such a norm times or plus a constant."""
+        """The inside of x / its size or deviation, or of such a norm times or plus a constant."""
         wired = part.wired
         if part.op in ("multiply", "add") and len(wired) == 1:
             return wired if wired[0].kind == "norm" and self._private(wired[0]) else []
-        if part.op != "divide" or not wired or wired[0].op != "subtract":
+        if part.op != "divide" or len(wired) != 2:
             return []
-        x, inside = wired[0].inputs[0], {part}
+        return self._norm_of(wired[0].inputs[0] if _is_centred(wired[0]) else wired[0], part)
+
+    def _norm_of(self, x: Part, part: Part) -> list[Part]:
+        inside = {part}
 
         def spelt(p: Part, depth: int = 0) -> str:
             if p is x or depth > 8:
@@ -179,10 +178,18 @@ class _Folder:
             sources = ",".join(spelt(source, depth + 1) for source in p.wired)
             return f"{p.op}{p.settings.get('exponent', '')}({sources})"
 
-        matches = _NORM.fullmatch(spelt(part).replace("subtract(x,mean(x))", "d"))
-        others = inside - {part}
-        closed = all(not p.name and self.users[p] <= inside for p in others)
-        return [*others] if matches and closed else []
+        text, others = spelt(part), inside - {part}
+        centred = _is_centred(part.inputs[0])
+        match = _NORM.fullmatch(re.sub(r"subtract\(x,mean\(x\)\)|\bx\b", "d", text))
+        if not match or not all(not p.name and self.users[p] <= inside for p in others):
+            return []
+        title = "unit length" if match["pooled"] == "sum" else "norm" if centred else "RMS norm"
+        part.settings = {"label": title}
+        return [*others]
+
+
+def _is_centred(part: Part) -> bool:
+    return part.op == "subtract" and part.inputs[1].op == "mean"
 
 
 def _is_slice(part: Part) -> bool:

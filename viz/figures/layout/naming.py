@@ -10,7 +10,8 @@ from minigrad.viz.figures.layout import folding
 from minigrad.viz.figures.parts import Panel, Part, in_order
 
 
-def name_everything(panel: Panel) -> None:
+def name_everything(panel: Panel) -> set[str | None]:
+    """Returns all the names that are in use."""
     parts = panel.parts()
     taken = {part.name for part in parts}
 
@@ -34,6 +35,8 @@ def name_everything(panel: Panel) -> None:
         users = {user.op for user in parts if part in user.inputs}
         if part.is_weight:
             give(part, "W" if len(part.shape) > 1 else "w" if users == {"multiply"} else "b")
+        elif part.shared:
+            give(part, "M")
         elif part.fixed and not part.shape:
             pass  # a number speaks for itself
         elif users <= {"subtract", "cross_entropy"} and (part not in recurrent or not part.fixed):
@@ -53,12 +56,13 @@ def name_everything(panel: Panel) -> None:
             port.name = f"{name}_t" if len(name) == 1 else name
     for end in panel.results:
         end.name = end.name or ("L" if scalars == [end] else "result")
+    return taken
 
 
 def _is_mask(part: Part) -> bool:
     """Whether it holds only 0 and one other number, as a dropout mask does."""
     value = part.at(0).value
-    if value is None or not value.size:
+    if not getattr(value, "size", 0):
         return False
     levels = np.isin(value, [0, value.max()]).all()
     return bool(value.dtype == bool or (value.min() == 0 < value.max() and levels))

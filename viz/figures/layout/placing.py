@@ -53,8 +53,8 @@ def place_step(states: list[State], outputs: Iterable[Part]) -> tuple[dict[Part,
         if below := [exits[x] for x in part.wires if x in exits and x.kind != "state"]:
             columns[part] = exits[part] = below[0]
     for part in reversed(loose):
-        above = [columns[user] for user in columns if part in user.wires]
-        columns.setdefault(part, above[0] if above else 0)
+        users = sorted((user for user in columns if part in user.wires), key=head.__contains__)
+        columns.setdefault(part, columns[users[0]] if users else 0)
 
     placed: dict[Part, Cell] = {}
     floor = 0

@@ -12,9 +12,9 @@ import numpy as np
 
 from minigrad.tensors import Shape, Value
 from minigrad.viz.figures.flow import Flow
-from minigrad.viz.figures.parts import SMALL, Part, Sample
+from minigrad.viz.figures.parts import SMALL, TINY, Part, Sample
 
-# These have the same widths, and every system has one, so a label stays where it was put.
+# Labels are measured for DejaVu Sans, which is wider than these and often a machine's only font.
 FONT = "Arial,Liberation Sans,Helvetica,sans-serif"
 INK, FAINT, BACKWARD, WIRE = "#1e293b", "#57657a", "#9d17b8", "#334155"
 LONGEST_NAME = 40
@@ -22,6 +22,7 @@ LONGEST_NAME = 40
 INFIX = {"add": "+", "subtract": "−", "multiply": "×", "divide": "÷", "matmul": "@", "power": "^"}
 INFIX |= {"less": "&lt;", "less_equal": "≤", "equal": "=", "not_equal": "≠"}
 WORDS = {"sigmoid": "σ", "cross_entropy": "cross-entropy", "maximum": "max", "minimum": "min"}
+WORDS |= {"log_sigmoid": "log σ", "uniform": "random"}
 
 
 class Line(NamedTuple):
@@ -35,13 +36,14 @@ class Line(NamedTuple):
         small = "".join(re.findall(r"<su[bp]>(.*?)</su[bp]>", self.markup))
         text = html.unescape(re.sub(r"<[^>]*>", "", self.markup))
         ems = sum(map(_ems, text)) - 0.15 * sum(map(_ems, small))
-        return ems * self.size * (1.08 if "<b>" in self.markup else 1)
+        return ems * self.size * (1.14 if "<b>" in self.markup else 1)
 
 
 def _ems(letter: str) -> float:
-    if unicodedata.east_asian_width(letter) in "WF" or letter in "mwMW@%■□←→":
+    if unicodedata.east_asian_width(letter) in "WF" or letter in "mMW@%■□…":
         return 1.0
-    return 0.3 if letter in "iljtf.,:;()[] " else 0.7 if letter.isupper() else 0.55
+    widths = (0.32, "ilj.,:; "), (0.41, "tfr()[]-/"), (0.84, "w+−×÷=≤≠<>^#⊗←→")
+    return next((ems for ems, its in widths if letter in its), 0.76 if letter.isupper() else 0.64)
 
 
 def table(lines: Sequence[Line]) -> str:
@@ -63,11 +65,11 @@ def escaped(text: str) -> str:
     return html.escape(visible, quote=False).replace("\\", "\\\\")
 
 
-def symbol(name: str, step: int | None = None, above: str = "") -> str:
+def symbol(name: str, step: str = "", above: str = "") -> str:
     """W_f as a symbol with a subscript, and any other name as it is. A step is a subscript too."""
     name = name if len(name) <= LONGEST_NAME else name[: LONGEST_NAME - 1] + "…"
-    markup, below = escaped(" ".join(name.splitlines())), [] if step is None else [str(step)]
-    if match := re.fullmatch(r"([A-Za-zα-ω])(?:_([A-Za-z0-9]{1,3}))?", name):
+    markup, below = escaped(" ".join(name.splitlines())), [step] if step else []
+    if match := re.fullmatch(r"([A-Za-zα-ωΓ-Ω])(?:_([A-Za-z0-9]{1,3}))?", name):
         markup, below = f"<i>{match[1]}</i>", [*filter(None, [match[2]]), *below]
     return (
         markup + f"<sub>{','.join(below)}</sub>" * bool(below) + f"<sup>{above}</sup>" * bool(above)
@@ -84,23 +86,34 @@ def formula(part: Part, call: Callable[[Part], str | None], nested: bool = False
         return known
     tight = part.op in INFIX or part.op in ("negative", "transpose", "index") or not part.op
     operands = [formula(x, call, tight) for x in part.inputs]
-    first, settings = operands[0], part.settings
+    first, settings = "".join(operands[:1]), part.settings
+    if "lag" in settings:
+        return f"{first}[{lag_text(settings['lag'])}]"
     if part.op == "identity":
         return first
     if "exponent" in settings:
         return f"{first}<sup>{number(settings['exponent'])}</sup>"
     if part.op in INFIX:
-        text = f" {INFIX[part.op]} ".join(operands)
+        text = f" {sign_of(part)} ".join(operands)
         return f"({text})" if nested else text
     if part.op == "negative":
         return f"(−{first})" if nested else f"−{first}"
-    if part.op == "transpose" and settings["axes"] == (1, 0):
+    rank = len(settings.get("axes", ()))
+    if part.op == "transpose" and settings["axes"] == (*range(rank - 2), rank - 1, rank - 2):
         return f"{first}<sup>T</sup>"
     if part.op == "index":
         return f"{first}[{key_text(settings['key'], operands[1:])}]"
     if "of" in settings:
         return f"{first}[{settings['number'] - 1}]"
     return f"{word(part.op)}({', '.join(operands)})"
+
+
+def sign_of(part: Part) -> str:
+    return str(part.settings.get("sign", INFIX[part.op]))
+
+
+def lag_text(lag: int) -> str:
+    return "<i>t</i>" + (f"{-lag:+}".replace("-", "−") if lag else "")
 
 
 def key_text(key: Sequence[Any], arrays: Sequence[str] = ()) -> str:
@@ -120,6 +133,18 @@ def number(x: Value) -> str:
 
 def size_text(size: float) -> str:
     return number(float(f"{size:.2g}"))
+
+
+def amount(value: Value, signed: bool = False) -> str | None:
+    """A few numbers on one line, with two decimals where those say enough."""
+    if value is None or not 0 < np.size(value) <= TINY:
+        return None
+    if np.size(value) > 1:
+        rows = [amount(row, signed) or "" for row in np.squeeze(value)]
+        return f"[{', '.join(rows)}]"
+    x = np.asarray(value).item() + 0.0  # −0 is 0
+    digits = f"{x:.2f}".replace("-", "−") if 0.1 <= abs(x) < 1000 and x % 1 else number(x)
+    return "+" * (signed and x > 0) + digits
 
 
 def values_text(value: Value) -> str | None:

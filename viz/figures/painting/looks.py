@@ -16,17 +16,21 @@ from minigrad.viz.figures.painting.labels import (
     Line,
     formula,
     key_text,
+    lag_text,
     number,
+    sign_of,
     symbol,
     word,
 )
-from minigrad.viz.figures.parts import Part, in_order
+from minigrad.viz.figures.parts import CUTTING, Part, in_order
 
 WEIGHTED = "#fde68a", "#a16207"  # the fill and the border
 PLAIN = "#fcdde5", "#be123c"
 INPUT = "#dbeafe", "#1d4ed8"
 OUTPUT = "#dcfce7", "#15803d"
+BOX = "#e0e7ff", "#4338ca"
 JOIN, BUNDLE = (WIRE, WIRE), ("#ffffff", WIRE)
+MOST_TAGS = 6
 
 
 @dataclass
@@ -41,14 +45,18 @@ class Look:
             return 13, 13
         width = max(line.width for line in self.lines)
         height = sum(line.size * (1.4 if "<su" in line.markup else 1.25) for line in self.lines)
-        if len(self.lines) == 1 and width < 27:
-            return (28, 28) if self.colours is PLAIN and width < 19 else (36, 36)
-        return max(width + 11, 48 if self.colours is WEIGHTED else 0), max(height + 8, 26)
+        if len(self.lines) == 1 and width < 31:
+            return (28, 28) if self.colours is PLAIN and width < 21 else (38, 38)
+        return max(width + 10, 48 if self.colours is WEIGHTED else 0), max(height + 8, 26)
 
 
 def tag(constant: Part, brief: bool = False) -> str:
     """A constant in writing. A brief one leaves out which way round a matrix is."""
-    while brief and not constant.name and constant.op in ("transpose", "astype"):
+    while (
+        brief
+        and not constant.name
+        and (constant.op == "transpose" or constant.kind == "piece" or constant.op in CUTTING)
+    ):
         constant = constant.inputs[0]
     return formula(constant, _constant_text)
 
@@ -59,14 +67,20 @@ def _constant_text(part: Part) -> str | None:
     return number(part.at(0).value) if part.kind == "constant" else None
 
 
-def look_of(part: Part, step: int | None, said: set[Part]) -> Look:
-    """`said` are the parts whose names are on a rail or an output, and need not be said again."""
+def look_of(part: Part, step: str, said: set[Part], taken: set[str | None]) -> Look:
+    """`said` are the parts whose names are on a rail or an output. `taken` are all the names."""
     if part.kind in ("join", "bundle"):
         return Look([], JOIN if part.kind == "join" else BUNDLE)
     if part.kind in ("input", "output"):
-        name = symbol(part.name or "", None if step is None else step + 1)
+        name = symbol(part.name or "", "" if part.shared else step)
         return Look([Line(name, 17)], INPUT if part.kind == "input" else OUTPUT)
-    look = _weighted(part) if _has_weights(part) else _plain(part)
+    if part.kind == "box":
+        names = [x.name for x in in_order(folding.tags(part)) if x.is_weight and x.name]
+        tags = [*map(symbol, names[:MOST_TAGS]), *["…"] * (len(names) > MOST_TAGS)]
+        title = Line(f"<b>{symbol(part.settings['label'])}</b>")
+        look = Look([title, *(Line(text, 13, FAINT) for text in _wrapped(tags))], BOX)
+    else:
+        look = _weighted(part) if _has_weights(part) else _plain(part, taken)
     if part.name and part not in said:
         look.lines.insert(0, Line(symbol(part.name)))
     return look
@@ -84,21 +98,30 @@ def _weighted(part: Part) -> Look:
     if part.kind == "op":
         action = "lookup" if part.op == "index" else part.op
     else:
-        action = word(part.op) if part.op in folding.ACTIVATIONS else "linear"
-    normed = any(x.kind == "norm" for x in inside)
-    lines = [
-        Line(f"<b>{'norm' if part.kind == 'norm' else action}</b>", 16 if len(action) < 5 else 13)
-    ]
-    lines += [Line("of norm", 10)] if normed and part.kind == "gate" else []
+        action = word(part.op) if folding.is_activation(part) else "linear"
+    normed = [x.settings["label"] for x in inside if x.kind == "norm" and x.settings]
+    action = normed[0] if part.kind == "norm" else action
+    lines = [Line(f"<b>{action}</b>", 16 if len(action) < 5 else 13)]
+    lines += [Line(f"of {normed[0]}", 10)] if normed and part.kind == "gate" else []
+    if lags := sorted(x.settings["lag"] for x in inside if x.op == "delay"):
+        lines.append(Line(f"over {lag_text(lags[-1])} … {lag_text(lags[0])}", 10))
 
     # A norm's own numbers, and the 0 that stands for no bias, would only be noise.
     constants = [x for x in folding.tags(part) if x.name or x.shape or not (normed or _is_zero(x))]
     constants.sort(key=lambda x: -len(x.shape))
-    texts = [tag(x, brief=part.kind != "op") for x in constants]
+    texts = [*dict.fromkeys(tag(x, brief=part.kind != "op") for x in constants)]
     lines += [Line(text, 13, FAINT) for text in _wrapped(texts)]
     cuts = {_cut_text(x): None for x in inside if "of" in x.settings or "key" in x.settings}
     lines += [Line(text, 10, FAINT) for text in cuts if part.kind == "gate"]
     return Look(lines, WEIGHTED, dict.fromkeys(folding.added(part) if not normed else [], "+"))
+
+
+def spelt_out(gate: Part) -> Line | None:
+    """Such as "(w × x) + (u × S)", which says which weight goes with which input."""
+    if gate.kind != "gate" or not all(x.name and not x.shape for x in gate.wires):
+        return None
+    total = gate.inputs[0] if folding.is_activation(gate) else gate
+    return Line(formula(total, lambda x: _constant_text(x) if x is not gate else None), 13, FAINT)
 
 
 def _is_zero(constant: Part) -> bool:
@@ -114,15 +137,15 @@ def _cut_text(part: Part) -> str:
 def _wrapped(texts: list[str]) -> list[str]:
     lines = texts[:1]
     for text in texts[1:]:
-        if Line(longer := f"{lines[-1]}, {text}").width < 76:
+        if Line(longer := f"{lines[-1]}, {text}").width < 84:
             lines[-1] = longer
         else:
             lines.append(text)
     return lines
 
 
-def _plain(part: Part) -> Look:
-    inside = [x for x in folding.contents(part) if x is part or x.op not in folding.PLUMBING]
+def _plain(part: Part, taken: set[str | None]) -> Look:
+    inside = folding.contents(part)
     wires = [*dict.fromkeys(x for x in in_order(part.wires, _bundled) if x.kind != "bundle")]
     if part.kind == "piece":
         return Look([Line(_cut_text(part), 10)], PLAIN)
@@ -134,14 +157,12 @@ def _plain(part: Part) -> Look:
     calls = {x: symbol(x.name) for x in wires if x.name and names.count(x.name) == 1}
     calls = {x: name for x, name in calls.items() if x.kind != "state"}
     rest = [x for x in wires if x not in calls]
-    used = {*names, *(x.name for x in folding.tags(part))}
-    letters = (letter for letter in string.ascii_lowercase if letter not in used)
-    marks = dict(zip(rest, map(symbol, itertools.cycle(letters))))
+    numbered = (f"a_{n}" for n in itertools.count(1))
+    letters = (x for x in itertools.chain(string.ascii_lowercase, numbered) if x not in taken)
+    marks = dict(zip(rest, map(symbol, letters)))
     calls |= marks
 
     def call(x: Part) -> str | None:
-        if x.absorbed and x.op in folding.PLUMBING:
-            return formula(x.inputs[0], call, nested=True)
         return tag(x) if x.fixed and x.op not in INFIX else calls.get(x)
 
     return Look([Line(formula(part, call))], PLAIN, marks if len(wires) > 1 else {})
@@ -154,13 +175,13 @@ def _bundled(part: Part) -> list[Part]:
 def _short_form(part: Part, wires: list[Part]) -> str | None:
     """Such as "×", "1 −", "+ b" or "tanh", where the wires leave no doubt about the rest."""
     fixed = [x for x in part.inputs if x.fixed]
-    if len(part.wired) != len(wires) or {"exponent", "key"} & {*part.settings}:
+    if len(part.wired) != len(wires) or {"exponent", "key", "lag"} & {*part.settings}:
         return None
     if part.op in INFIX and len(fixed) == 1:
         sign, constant = INFIX[part.op], formula(fixed[0], _constant_text, nested=True)
         leads = part.inputs[0].fixed and part.op not in ("add", "multiply")
         return f"{constant} {sign}" if leads else f"{sign} {constant}"
     if part.op in ("add", "multiply"):
-        return INFIX[part.op]
+        return sign_of(part)
     either_order = part.op in ("maximum", "minimum", "stack", "cross_entropy")
-    return word(part.op) if not fixed and (len(wires) == 1 or either_order) else None
+    return word(part.op) if not fixed and (len(wires) <= 1 or either_order) else None

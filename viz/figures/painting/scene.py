@@ -6,28 +6,36 @@ import functools
 import itertools
 from collections.abc import Iterator
 
+import numpy as np
+
+from minigrad.loops.loop import Irregular
 from minigrad.viz.figures.flow import Flow
-from minigrad.viz.figures.layout import folding, naming, placing
+from minigrad.viz.figures.layout import folding, naming, placing, tidying
 from minigrad.viz.figures.painting import labels, looks
 from minigrad.viz.figures.painting.labels import BACKWARD, Line, hint
 from minigrad.viz.figures.parts import CUTTING, Panel, Part, State, in_order
 
 TOP_RAIL, BOTTOM_RAIL = "#c2410c", "#1d4ed8"
+MOST_PARTS = 600
 
 
 class Scene:
-    def __init__(self, panel: Panel, detail: str, flow: Flow | None) -> None:
+    def __init__(self, panel: Panel, detail: str, flow: Flow | None, values: bool) -> None:
         self.panel, self.states, self.shown, self.flow = panel, panel.states, panel.shown, flow
+        self.values = values
         self.size_of_gradient = functools.cache(self._size_of_gradient)
         self.about = functools.cache(self._about)
 
+        tidying.tidy(panel, detail)
         parts = panel.parts()
+        if len(parts) > MOST_PARTS:
+            raise Irregular(f"one step has more than {MOST_PARTS} parts")
         for state in self.states:
             state.total = _is_total(state, parts)
         carried = in_order([s.after for s in self.states if not s.total])
         sums = {state.after.inputs[0] for state in self.states if state.total}
         folding.fold(parts, {part for part in carried if part.loop} | sums, detail)
-        naming.name_everything(panel)
+        self._taken = naming.name_everything(panel)
         self.cells, self.bands = placing.place_step(self.states, panel.outputs.values())
         self.tail = placing.place_tail([*panel.ports.values()], panel.results)
         self.parts = [*self.cells, *self.tail]
@@ -42,17 +50,51 @@ class Scene:
     def _size_of_gradient(self, part: Part, time: int) -> float | None:
         return self.flow.size(self.panel.sample(part, time)) if self.flow else None
 
-    def size_line(self, part: Part, time: int) -> Line | None:
+    def _step(self, step: int) -> str:
+        """Steps count from 1, so the first state is at step 0."""
+        return labels.lag_text(self.panel.steps - step) if self.panel.general else str(step)
+
+    def _equals(self, part: Part, time: int) -> str:
+        """Such as " = 0.46", in a worked example."""
+        _, value, pick = self.panel.sample(part, time)
+        text = labels.amount(np.asarray(value)[pick]) if self.values and value is not None else None
+        return f" = {text}" if text else ""
+
+    def gradient_line(self, part: Part, time: int, name: str = "") -> Line | None:
+        """It always says what it is, so that nobody takes it for a value."""
         size = self.size_of_gradient(part, time)
-        return None if size is None else Line(labels.size_text(size), 12, BACKWARD)
+        if self.flow is None or size is None:
+            return None
+        gradient = self.flow.of(self.panel.sample(part, time))
+        signed = labels.amount(gradient, True) if self.values or np.size(gradient) == 1 else None
+        what = f"∂L/∂{name}" if self.values and name else "∇"
+        text = f"{what} = {signed}" if signed else f"‖{what}‖ = {labels.size_text(size)}"
+        return Line(text if self.values else text.replace(" =", ""), 12, BACKWARD)
 
     def look(self, part: Part, time: int) -> looks.Look:
-        look = looks.look_of(part, None if part in self.tail else time, self._said)
-        if part.kind in ("gate", "input", "output") and (line := self.size_line(part, time)):
-            look.lines.append(line)
+        step = "" if part in self.tail else self._step(time + 1)
+        look = looks.look_of(part, step, self._said, self._taken)
+        if self.values and (spelt := looks.spelt_out(part)):
+            look.lines = [*(line for line in look.lines if line.colour != spelt.colour), spelt]
+        is_end, value = part.kind in ("input", "output"), self._equals(part, time)
+        name = look.lines[0].markup if is_end else ""
+        if is_end:
+            look.lines[0] = look.lines[0]._replace(markup=name + value)
+        elif value and look.lines and part not in self._said:
+            look.lines.append(Line(value.strip()))
+        shown = is_end or (part.kind in ("gate", "box") or (value and look.lines))
+        if shown and not (self.values and part in self._said):
+            look.lines += filter(None, [self.gradient_line(part, time, name)])
         return look
 
-    def state_name(self, part: Part, time: int) -> Line:
+    def state_lines(self, part: Part, time: int) -> tuple[Line, Line | None]:
+        """What stands above a rail between two steps, and what under it."""
+        name = self._state_name(part, time)
+        colour = self.colours[self.panel.state_of(part).before]
+        above = Line(name + self._equals(part, time), 17 if self.values else 19, colour)
+        return above, self.gradient_line(part, time, name.partition(" = ")[0])
+
+    def _state_name(self, part: Part, time: int) -> str:
         """Such as h₂, with its layer and direction where other states have the same name."""
         state = self.panel.state_of(part)
         step = time + 1 - (part is state.before) * state.heading
@@ -61,10 +103,10 @@ class Scene:
         above = f"({band.layer})" * (len({twin.layer for twin in twins}) > 1)
         if len({twin.states[0].reverse for twin in twins}) > 1:
             above += "←" if state.reverse else "→"
-        name = labels.symbol(state.before.name or "", step, above)
-        if state.origin and step in (0, self.panel.steps + 1):
+        name = labels.symbol(state.before.name or "", self._step(step), above)
+        if state.origin and not self.panel.general and step in (0, self.panel.steps + 1):
             name += f" = {labels.symbol(state.origin)}"
-        return Line(name, 19, self.colours[state.before])
+        return name
 
     def _about(self, part: Part, time: int) -> dict[str, str]:
         """The class and the tooltip of a part, and of the wires that leave it."""
@@ -83,6 +125,8 @@ class Scene:
             yield "■ concatenation"
         if "bundle" in kinds:
             yield "□ inputs side by side, not joined"
+        if any(x.settings.get("sign") for part in self.parts for x in folding.contents(part)):
+            yield "⊗ outer product"
         if "gate" in kinds:
             yield "yellow: activation(weights · inputs + bias), the same weights at every step"
         elif any(part.op == "matmul" and folding.tags(part) for part in self.parts):

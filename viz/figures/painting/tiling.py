@@ -21,17 +21,22 @@ THIN, THICK = 1.6, 3.4
 ELISION, SPACE = 90, 26  # the room for "997 more steps", and between things that do not touch
 
 
-def tiled(scenes: Sequence[Scene], flow: Flow | None) -> str:
-    """The DOT of all the scenes, each above those that feed it."""
+def tiled(scenes: Sequence[Scene], flow: Flow | None, weights: Sequence[Line]) -> str:
+    """The DOT of all the scenes, each above those that feed it, and all above the `weights`."""
     notes = [Line(note, 13, FAINT) for scene in scenes for note in scene.notes()]
     if flow:
         total = ", where L is the sum of the output" if flow.is_of_sum else ""
-        notes.append(Line(f"purple: ‖∂L/∂value‖, by number and by width{total}", 13, BACKWARD))
+        notes.append(
+            Line(f"purple: ∇ is ∂L/∂value, and wider lines carry more{total}", 13, BACKWARD)
+        )
 
     canvas, floor = Canvas(), 0.0
     for scene in scenes:
         Painter(scene, canvas).paint(floor)
         floor = canvas.bounds[1][1] + SPACE
+    for i in range(0, len(weights), 2) if flow else ():
+        canvas.legend(weights[i : i + 2])
+    canvas.legend([] if flow else weights)
     canvas.legend([*dict.fromkeys(notes)])
     return canvas.source()
 
@@ -41,8 +46,7 @@ class Painter:
         self.scene, self.canvas = scene, canvas
         self.nodes: dict[tuple[Part, int], str] = {}  # the names in the DOT
         ends = [part for part in scene.cells if part.kind in ("state", "next")]
-        words = (scene.state_name, scene.size_line)
-        lines = [say(part, time) for say in words for part in ends for time in scene.shown]
+        lines = [x for part in ends for time in scene.shown for x in scene.state_lines(part, time)]
         widths = [line.width for line in lines if line]
         self.gap = max([46 if scene.flow else 28, *widths]) + 8  # between the boxes of two steps
         self.sizes = {part: self._size(part) for part in scene.parts}
@@ -65,7 +69,7 @@ class Painter:
         steps: dict[int, Plan] = {}
         left = 0.0
         for time in scene.shown:
-            if skipped := time - 1 - max(steps, default=-1):
+            if skipped := time - 1 - max(steps, default=scene.shown[0] - 1):
                 words = ("· · ·", 20), (f"{skipped:,} more", 14), ("steps", 14)
                 middle = left + (self.gap + ELISION) / 2 + self.gap / 4, floor + plan.size[1] / 2
                 self.canvas.text(middle, [Line(*word, FAINT) for word in words])
@@ -119,8 +123,9 @@ class Painter:
         if part is left and (right, time - 1) in self.nodes:
             return self.nodes[right, time - 1]
         about = self.scene.about(part, time)
-        self.canvas.text((x, y + 18), [self.scene.state_name(part, time)], about)
-        if size := self.scene.size_line(part, time):
+        name, size = self.scene.state_lines(part, time)
+        self.canvas.text((x, y + 18), [name], about)
+        if size:
             way = [(x + 19, y - 15), (x - 19, y - 15)][:: state.heading]
             self._paint_flow(part, time, way, Pen(BACKWARD, 0.6, arrow=True), growth=4)
             self.canvas.text((x, y - 31), [size], _backward(about))

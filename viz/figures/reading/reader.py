@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import string
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,9 +11,11 @@ import numpy as np
 
 from minigrad import ops
 from minigrad.graph import Node, history
-from minigrad.loops.loop import Irregular, Loop, all_same, is_weight
+from minigrad.loops.loop import Irregular, Loop, all_same, content, is_weight
 from minigrad.loops.opening import outputs_of
+from minigrad.random import uniform_op
 from minigrad.tensors import Tensor, Value
+from minigrad.tracing.axes import step_axes
 from minigrad.tracing.plain_loop import loop_end
 from minigrad.tracing.rerolling import sliced_at
 from minigrad.viz.figures.parts import (
@@ -30,7 +33,7 @@ from minigrad.viz.figures.parts import (
 from minigrad.viz.figures.reading import stepwise
 from minigrad.viz.figures.reading.stepwise import Time, results_of
 
-MOST_PARTS, MOST_PORTS = 600, 8
+MOST_PORTS = 8
 
 
 class Found(NamedTuple):
@@ -50,7 +53,7 @@ class Reader:
         self.loops, self.links = loops, links
         self.steps = steps = loops[0].steps
         shown = [*range(steps)] if steps <= max(most_steps, 4) else [0, steps - 2, steps - 1]
-        self.panel = Panel(steps, shown)
+        self.panel = Panel(steps, [steps - 1] if most_steps == 1 else shown, most_steps == 1)
         self.sources: list[Tensor] = []  # what comes in, and whose making is not drawn here
         self.linked: list[Tensor] = []  # those of them that an earlier panel makes
         self._earlier = {node for loop in earlier for node in loop.nodes}
@@ -62,6 +65,7 @@ class Reader:
         """Whether the loops make one panel. They do not if one is behind another's source."""
         starts = {loop.nodes[-1]: loop for loop in self.loops}
         inside = {node for loop in self.loops for node in loop.nodes}
+        self._names = {name_of(x) for node in nodes for x in (*node.inputs, *outputs_of(node))}
         for node in nodes:
             if node in starts:
                 self._read_loop(starts[node])
@@ -76,8 +80,6 @@ class Reader:
         for x in outputs:
             self._finish(x)
         self._connect_tail()
-        if len(self.panel.parts()) > MOST_PARTS:
-            raise Irregular(f"one step has more than {MOST_PARTS} parts")
         return True
 
     def _notes(self, undrawn: int) -> Iterator[str]:
@@ -110,9 +112,11 @@ class Reader:
                 parts[slot] = self.sequence(whole, _held(whole), Time(axis), names.get(slot))
             else:
                 parts[slot] = self._data(own("input", slot), loop.column(slot), any(loop.sequences))
+        batched = [(slot, 0) for slot in states if len(step.specs[slot].shape) > 1]
+        by_row = step_axes(scan).follow(batched) or {}
         for slot in constants:
             x = loop.column(slot)[-1]
-            parts[slot] = self.constant(x, _held(x))
+            parts[slot] = self.constant(x, _held(x), memory=slot in by_row and np.ndim(x) > 2)
         for op, inputs, outputs, settings in step.instructions:
             results = [own("op", slot) for slot in outputs]
             applied(op, dict(settings), [parts[slot] for slot in inputs], results)
@@ -164,29 +168,44 @@ class Reader:
         """One step of x, with the ops before the loop that made it step by step."""
         if (found := self._found.get(x.key)) and found.time == time:
             return found.part
-        if (x.key, time) not in self._given:
-            node = x.node if not found and depth < 20 else None
+        key = content(x), time
+        if key not in self._given:
+            node = x.node if not found and depth < 20 and not _is_drawn_at_random(x) else None
             if node and (times := stepwise.times_of_inputs(node, time, self.steps)):
                 for i, part in enumerate(self._each_step(node, time, times, depth + 1)):
                     self._given[(node, i), time] = part
+            elif node and (delay := stepwise.delay_of(x, time, self.steps)):
+                part = self._given[key] = self._part("op", x, value, time)
+                part.op, part.settings = "delay", {"lag": delay[1]}
+                part.inputs = [self.sequence(delay[0], delay[0].numpy(), time, depth=depth + 1)]
             else:
-                part = self._given[x.key, time] = self._part("input", x, value, time)
+                part = self._given[key] = self._part("input", x, value, time)
                 part.name = self._source(x) or name or part.name
-        return self._given[x.key, time]
+        return self._given[key]
 
-    def constant(self, x: Value, value: Value, depth: int = 0) -> Part:
-        """A value that every step shares. If it has no name, its last few ops are spelt out."""
-        key = x.key if isinstance(x, Tensor) else object()
+    def constant(self, x: Value, value: Value, depth: int = 0, memory: bool = False) -> Part:
+        """A value that every step shares. If it has no name, its last few ops are spelt out.
+
+        A `memory` is data, of which each row has its own, and comes in by a wire.
+        """
+        key = content(x) if isinstance(x, Tensor) else object()
         if key not in self._given:
             part = self._given[key] = self._part("constant", x, value, None)
-            part.fixed, node = True, getattr(x, "node", None)
-            simple = node and type(node.result) is not tuple and len(node.inputs) <= 2
-            if node and simple and not part.name and depth < 3 and not self._after_loop(x):
-                inputs = [self.constant(*use, depth + 1) for use in zip(node.inputs, node.values)]
-                part.kind = "op"
-                applied(node.op, node.settings, inputs, [part])
+            node = getattr(x, "node", None) if not part.name and depth < 3 else None
+            if (
+                node
+                and len(node.inputs) <= 2
+                and not (self._after_loop(x) or _is_drawn_at_random(x))
+            ):
+                uses = zip(node.inputs, node.values)
+                inputs = [
+                    self.constant(y, v, depth + 1, memory and np.ndim(v) > 2) for y, v in uses
+                ]
+                part = self._given[key] = self._apply(node, inputs, None)[x.index]
             else:
-                part.name = self._source(x) or part.name
+                link = self._source(x)
+                part.name, part.shared = link or part.name, memory or bool(link)
+                part.kind, part.fixed = "input" if part.shared else "constant", not part.shared
         return self._given[key]
 
     def _after_loop(self, x: Tensor) -> bool:
@@ -200,7 +219,9 @@ class Reader:
         if not self._after_loop(x):
             return None
         self.linked.append(x)
-        return self.links.setdefault(x.key, chr(ord("A") + len(self.links) % 26))
+        taken = {*self.links.values(), *self._names}
+        free = (letter for letter in string.ascii_uppercase if letter not in taken)
+        return self.links.setdefault(x.key, next(free, "…"))
 
     def _part(self, kind: str, x: Value, value: Value, time: Time | None) -> Part:
         shape = np.shape(value)
@@ -278,6 +299,10 @@ class Reader:
         panel = self.panel
         tail = in_order(panel.results)
         panel.ports = {key: port for key, port in panel.ports.items() if port in tail}
+        if panel.general:  # what follows the loop is no part of a step
+            for part, _ in panel.ports:
+                self._show(part, None)
+            panel.ports, panel.results, panel.notes = {}, [], []
         if len(panel.ports) > MOST_PORTS or {t for _, t in panel.ports} - {None, *panel.shown}:
             raise Irregular("what follows its loop treats the steps one by one")
         for (part, step), port in panel.ports.items():
@@ -314,6 +339,11 @@ class Reader:
             found == Found(state.after.inputs[0], step=0 if state.reverse else self.steps - 1)
             for state in self.panel.states
         )
+
+
+def _is_drawn_at_random(x: Tensor) -> bool:
+    """As a dropout mask is, whose making is of no interest."""
+    return not x.tracked and any(node.op is uniform_op for node in history([x]))
 
 
 def _is_mean(node: Node) -> bool:

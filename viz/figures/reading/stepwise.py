@@ -10,9 +10,10 @@ import numpy as np
 
 from minigrad import ops
 from minigrad.graph import Node
-from minigrad.tensors import Shape
-from minigrad.tracing.axes import links
+from minigrad.tensors import Shape, Tensor
+from minigrad.tracing.axes import WHOLE, links
 from minigrad.tracing.graphs import program_of
+from minigrad.viz.figures.parts import needs_gradient
 
 
 class Time(NamedTuple):
@@ -62,6 +63,34 @@ def times_of_inputs(node: Node, time: Time, steps: int) -> list[Time | None] | N
             axes = dict(link)
             return [Time(axes[i], time.run) if i in axes else None for i in range(len(shapes))]
     return None
+
+
+def delay_of(x: Tensor, time: Time, steps: int) -> tuple[Tensor, int] | None:
+    """If x is another sequence, padded and sliced along time: that one, and how far x lags it."""
+    source, lag, axis = x, 0, time.axis
+    while (node := source.node) and (source is x or source.shape[axis] != steps):
+        key = node.settings.get("key", ())
+        longest = max(
+            node.inputs, key=lambda each: (needs_gradient(each), np.size(each)), default=x
+        )
+        if node.op is ops.concat_op and node.settings["axis"] == axis:
+            place = [each is longest for each in node.inputs].index(True)
+            lag += sum(each.shape[axis] for each in node.inputs[:place])
+            if any(needs_gradient(each) for each in node.inputs if each is not longest):
+                return None
+        elif (
+            node.op is ops.index_op
+            and key[:-1] == (WHOLE,) * axis
+            and [*map(type, key[-1:])] == [tuple]
+        ):
+            start, _, stride = slice(*key[-1]).indices(longest.shape[axis])
+            lag -= start
+            if stride != 1:
+                return None
+        else:
+            return None
+        source = longest
+    return (source, lag) if source is not x and source.shape == x.shape else None
 
 
 def moves_only_time(node: Node, time: Time) -> bool:
