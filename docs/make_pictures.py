@@ -33,6 +33,14 @@ def long_run():
     return viz.draw(y[-1], gradients=True)
 
 
+def worked():
+    w, u = mg.tensor(0.5, True, name="w"), mg.tensor(-0.8, True, name="u")
+    S = 0.0
+    for x in [1.0, 2.0, -1.0]:
+        S = mg.tanh(w * x + u * S).named("S")
+    return viz.draw((S - 1) ** 2, gradients=True, values=True)
+
+
 def general():
     w = mg.tensor([0.5, -1.0], requires_grad=True, name="w")
     x = mg.tensor([2.0, 0.5], name="x")
@@ -64,7 +72,7 @@ def speed():
     return chart
 
 
-PICTURES = [lstm, language_model, long_run, general]
+PICTURES = [lstm, language_model, long_run, worked, general]
 
 if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)

@@ -33,13 +33,6 @@ class Cell(Module):
     # The gates in PyTorch's order, as (weights, biases). Of two names, the first is the one for x.
     torch_gates: tuple[tuple[str, str], ...] = ()
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(value, Module):  # a figure then tells gate.weight from candidate.weight
-            for path, leaf in value.named_tensors():
-                if path in ("weight", "bias") and leaf.name == path:
-                    leaf.named(f"{name}.{path}")
-        super().__setattr__(name, value)
-
     def initial_state(self, batch: int) -> Any:
         """The state before the first step: a tensor, or a tuple of them, with `batch` rows."""
         raise NotImplementedError(f"{type(self).__name__} needs an initial_state(batch) method")

@@ -49,6 +49,10 @@ class Module(Watched):
     def __setattr__(self, name: str, value: Any) -> None:
         if _is_leaf(value) and value.name is None:
             value.named(name)  # figures and errors show it
+        elif isinstance(value, Module):  # a figure then tells gate.weight from candidate.weight
+            for path in ("weight", "bias"):
+                if isinstance(leaf := getattr(value, path, None), Tensor) and leaf.name == path:
+                    leaf.named(f"{name}.{path}")
         super().__setattr__(name, value)
 
     def named_tensors(self) -> list[tuple[str, Tensor]]:

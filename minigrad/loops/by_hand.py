@@ -24,7 +24,7 @@ from minigrad.loops.loop import (
 from minigrad.loops.opening import outputs_of
 from minigrad.tensors import Tensor, Value
 from minigrad.tracing.graphs import program_of
-from minigrad.tracing.plain_loop import StepRecord
+from minigrad.tracing.plain_loop import StepRecord, loop_end
 from minigrad.tracing.program import Program
 from minigrad.tracing.rerolling import sliced_at
 from minigrad.tracing.runs import Run, runs
@@ -70,13 +70,12 @@ def _is_recurrence(loop: Loop) -> bool:
 
 
 def _uses_of_weights(node: Node) -> list[Hashable]:
-    """A view, such as W.T, is the weight in another arrangement."""
-    uses: list[Hashable] = []
-    for i, x in enumerate(node.inputs if node.op.kind not in (Kind.VIEW, None) else ()):
-        while getattr(x, "node", None) and x.node.op is ops.transpose_op:
-            x = x.node.inputs[0]
-        uses += [(node.op, i, x)] if is_weight(x) else []
-    return uses
+    """The weights that a node applies to data, as a step does and a penalty does not."""
+    inputs = {i: x for i, x in enumerate(node.inputs) if isinstance(x, Tensor)}
+    for i, x in inputs.items():
+        inputs[i] = x.node.inputs[0] if x.node and x.node.op is ops.transpose_op else x
+    uses: list[Hashable] = [(node.op, i, x) for i, x in inputs.items() if is_weight(x)]
+    return uses if len(uses) < len(inputs) and node.op is not loop_end else []
 
 
 def _rolled(nodes: list[Node], outputs: Sequence[Tensor]) -> list[Loop]:

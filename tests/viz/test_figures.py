@@ -1,11 +1,14 @@
 """What users draw: layers, heads, odd cells, other graphs, odd names, files and the command."""
 
+import re
+import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
-from drawn import Drawn, is_tiled, texts, tooltip
+from drawn import Drawn, gradient_norm, is_tiled, texts, tooltip
 
 import minigrad as mg
 from minigrad import viz
@@ -19,6 +22,7 @@ from minigrad.models import (
     LayerNorm,
     Linear,
     LSTMCell,
+    Recurrent,
     SequenceClassifier,
 )
 
@@ -195,6 +199,111 @@ def test_states_share_a_box_unless_they_are_layers():
     assert viz.draw(GRU(3, 4, 2)(X)).source.count("subgraph") == 6
 
 
+def test_a_long_scan_is_drawn_from_its_ends_alone():
+    w, xs = weight(name="w"), np.linspace(0, 1, 600).reshape(300, 2)
+
+    def step(S, x):
+        S = mg.tanh(9 * w * S + x).named("S")
+        return S, S
+
+    for reverse in (False, True):
+        loss = mg.scan(step, np.ones(2), xs, reverse=reverse, lengths=[300, 299])[1].sum()
+        figure, (line,) = viz.draw(loss, gradients=True), mg.timelines(loss)
+        for time in (0, 298, 299):
+            shown = gradient_norm(figure, f"S at step {time + 1}")
+            assert shown == pytest.approx(line.norms("S")[time], rel=5e-3)
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_worked_example_tells_values_from_gradients(by_hand):
+    w, u = mg.tensor(0.5, True, name="w"), mg.tensor(-0.8, True, name="u")
+
+    def step(S, x):
+        return mg.tanh(w * x + u * S).named("S"), None
+
+    S, xs = 0.0, [1.0, 2.0, -1.0]
+    for x in xs * by_hand:
+        S, _ = step(S, x)
+    loss = ((S if by_hand else mg.scan(step, S, xs)[0]) - 1) ** 2
+    words = "".join(texts(viz.draw(loss, gradients=True, values=True)))
+    for fact in ["S3 = −0.74", "L = 3.02", "∂L/∂S1 = −0.70", "∂L/∂S2 = +1.27", "∂L/∂S3 = −3.48"]:
+        assert fact in words
+    assert "∂L/∂w = −0.55 (step 1) + 1.74 (step 2) + 1.58 (step 3) = +2.78" in words
+    assert mg.grad(loss, w).item() == pytest.approx(2.78, abs=5e-3)
+    words = "".join(texts(viz.draw(loss + w * w, gradients=True, values=True)))
+    assert "+ 1 (the rest) = +3.78" in words
+    assert "∇ −3.48" in texts(viz.draw(loss, gradients=True))
+
+
+def test_the_general_step_goes_from_t_minus_1_to_t():
+    figure = viz.draw(LSTM(3, 4)(X)[0].mean(), most_steps=1)
+    assert figure.source.count("subgraph") == 1
+    assert all(word in "".join(texts(figure)) for word in ("Ct−1", "ht−1", "xt"))
+
+
+def test_a_box_hides_its_inside_and_changes_no_number():
+    W = weight(3, 3, name="W")
+
+    def solver(h, x):
+        return mg.sin(h @ W + x), mg.cos(h)
+
+    def run(f):
+        return mg.scan(lambda h, x: (mg.multiply(*f(h, x=x)), None), ZEROS, X)[0].sum()
+
+    boxed = run(viz.box(solver))
+    shown = texts(viz.draw(boxed, most_steps=1))
+    assert shown.count("solver") == 1 and "W" in shown and not {"sin", "cos"} & {*shown}
+    assert {"sin", "cos"} <= {*texts(viz.draw(boxed, detail="ops"))}
+    assert mg.grad(boxed, W).tolist() == mg.grad(run(solver), W).tolist()
+
+
+def test_an_array_that_is_used_twice_is_one_input():
+    A, B = weight(3, 3), weight(3, 3)
+    output = mg.scan(lambda h, x: (x[0] * h + x[1], None), ZEROS, (mg.sigmoid(X @ A), X @ B))
+    assert len(Drawn(viz.draw(output, most_steps=1)).of_kind("input")) == 1
+
+
+def test_a_letter_for_an_operand_is_none_of_the_users_names():
+    a, b = weight(3, name="a"), weight(3, name="b")
+    output = mg.scan(lambda h, x: (mg.sin(h * a) - mg.cos(x * b), None), ZEROS, X)
+    shown = texts(viz.draw(output, most_steps=1))
+    assert [shown.count(letter) for letter in "abcd"] == [1, 1, 2, 2]  # at the arrow, and in c − d
+
+
+def gallery(file, name):
+    return runpy.run_path(str(Path(__file__).parents[2] / "examples" / "gallery" / file))[name]
+
+
+def layer_of(file, name):
+    return lambda: Recurrent(gallery(file, name), 3, 4, heads=2)(X)[0]
+
+
+def attending():
+    decoder = gallery("attention.py", "AttentionDecoder")(5, 3, 4)
+    return decoder(X.swapaxes(0, 1).astype(np.float32), TOKENS)
+
+
+PAPERS = {
+    "mlstm": (layer_of("mlstm.py", "MLSTM"), 1, "⊗", "log σ"),
+    "slstm": (layer_of("slstm.py", "SLSTM"), 1, "part 2 of 4"),
+    "deltanet": (layer_of("gated_deltanet.py", "GatedDeltaNet"), 1, "unit length", "RMS norm"),
+    "mamba": (lambda: gallery("mamba.py", "Mamba")(3)(X), 1, "silu", "kernel"),
+    "attention": (attending, 2, "M", "softmax"),
+}
+
+
+@pytest.mark.parametrize("name", PAPERS)
+def test_a_cell_from_a_paper_has_no_plumbing_and_no_false_inputs(name):
+    make, inputs, *words = PAPERS[name]
+    figure = viz.draw(make(), most_steps=1)
+    shown = texts(figure)
+    assert {*words} <= {*shown} and not re.search("reshape|None|astype|not drawn", "".join(shown))
+    for font in ("Arial", "DejaVu Sans"):
+        drawn = Drawn(viz.Figure(figure.source.replace("Arial", font)))
+        assert len(drawn.of_kind("input")) == inputs
+        assert not [*drawn.faults(), *drawn.loose_ends()]
+
+
 def test_the_svg_tells_the_steps_and_the_backward_flow_apart():
     svg = viz.draw(RNN(3, 4)(X)[0].sum(), gradients=True)._repr_svg_()
     assert svg.startswith("<svg") and " id=" not in svg and "<a " not in svg
@@ -324,6 +433,7 @@ def folder(tmp_path, monkeypatch):
         ("gru --steps 50 --gradients --layers 2", "gru.svg", "47 more"),
         ("rnn --loss --detail ops -o out.dot", "out.dot", "matmul"),
         ("cells.py:Leaky --bidirectional", "Leaky.svg", "news"),
+        ("rnn --values --gradients --hidden-size 1", "rnn.svg", "(step 2)"),
     ],
 )
 def test_the_command_draws_a_cell(folder, command, file, word):

@@ -71,7 +71,7 @@ def general(outputs: Sequence[Tensor], nodes: list[Node], gradients: bool, note:
 
 
 def _wired(node: Node) -> list[tuple[int, Tensor]]:
-    inputs = enumerate(operands(node.op.name, node.inputs))
+    inputs = enumerate(operands(node.op, node.inputs))
     return [(i, x) for i, x in inputs if isinstance(x, Tensor)]
 
 

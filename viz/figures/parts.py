@@ -134,7 +134,7 @@ def applied(
     several = len(results) > 1 or op.name in CUTTING
     whole = Part("op", loop=results[0].loop) if several else results[0]
     whole.op, whole.family, whole.settings = op.name, op.kind, settings
-    whole.inputs = operands(op.name, inputs)
+    whole.inputs = operands(op, inputs)
     whole.fixed = op.name != "uniform" and all(part.fixed for part in whole.inputs)
     for i, piece in enumerate(results if several else ()):
         piece.kind, piece.inputs, piece.fixed = "piece", [whole], whole.fixed
@@ -142,9 +142,10 @@ def applied(
     return results
 
 
-def operands(op: str, inputs: Sequence[Any]) -> list[Any]:
-    """The inputs worth drawing. A draw's are a counter, and a check's second is its condition."""
-    return [*inputs[: {"uniform": 0, "require": 1}.get(op)]]
+def operands(op: Op, inputs: Sequence[Any]) -> list[Any]:
+    """The inputs worth drawing: not a draw's counter, nor what a user's op has closed over."""
+    own = len(op.rules) if op.in_ops is op.forward and op.rules else None
+    return [*inputs[: {"uniform": 0, "require": 1}.get(op.name, own)]]
 
 
 def in_order(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 
 import numpy as np
 
@@ -21,6 +22,12 @@ def name_everything(panel: Panel) -> set[str | None]:
         part.name = part.name or next(n for n in itertools.chain(names, numbered) if n not in taken)
         taken.add(part.name)
 
+    for part in parts:  # a Linear that is kept as W_q has the weight W_q and the bias b_q
+        if part.is_weight and part.name:
+            short = re.sub(r"^([A-Zw](_\w+)?)\.weight$", r"\1", part.name)
+            short = re.sub(r"^[WwUV](_\w+|)\.bias$", r"b\1", short)
+            part.name = part.name if short in taken else short
+            taken.add(short)
     for state in panel.states:
         give(state.before, *["total"] if state.total else "srqp")
         state.after.name = state.before.name

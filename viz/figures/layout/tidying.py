@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Hashable
 
 import numpy as np
 
@@ -58,14 +57,16 @@ def _guarded_root(part: Part) -> Part | None:
 
 def _close_boxes(parts: list[Part]) -> None:
     """What leaves a box becomes its result. Several results of one call are its pieces."""
-    calls: dict[Hashable, list[tuple[Part, list[Part]]]] = collections.defaultdict(list)
+    calls: dict[Part, list[tuple[Part, list[Part]]]] = collections.defaultdict(list)
+    first_result: dict[Part, Part] = {}  # of the call that each argument entered
     for end in (part for part in parts if part.settings.get("leaving") and not part.fixed):
         entries, given = _inputs_of_box(end)
-        calls[end.settings["label"], entries].append((end, given))
+        first = next((first_result[x] for x in entries if x in first_result), end)
+        first_result |= dict.fromkeys(entries, first)
+        calls[first].append((end, given))
         end.name = end.name or end.inputs[0].name
 
-    for results in calls.values():
-        first = results[0][0]
+    for first, results in calls.items():
         inputs = [*dict.fromkeys(x for _, given in results for x in given)] or first.inputs
         whole = first if len(results) == 1 else Part("op", loop=first.loop)
         whole.kind, whole.op, whole.family, whole.inputs = "box", "box", None, inputs
@@ -75,7 +76,7 @@ def _close_boxes(parts: list[Part]) -> None:
             end.settings = {"number": i + 1, "of": len(results)}
 
 
-def _inputs_of_box(end: Part) -> tuple[frozenset[Part], list[Part]]:
+def _inputs_of_box(end: Part) -> tuple[list[Part], list[Part]]:
     """Where the arguments behind one result entered, and all that it reads from outside."""
     entry = {"label": end.settings["label"], "leaving": False}
     behind = in_order(end.inputs, lambda x: [] if x.settings == entry else x.inputs)
@@ -84,4 +85,4 @@ def _inputs_of_box(end: Part) -> tuple[frozenset[Part], list[Part]]:
     for x in behind:
         if any(source in inside for source in x.inputs):
             inside[x] = None
-    return frozenset(entries), [y for x in inside for y in x.inputs if y not in inside]
+    return entries, [y for x in inside for y in x.inputs if y not in inside]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minigrad.ops import Each
 from minigrad.tensors import Shape, Value
 from minigrad.viz.figures.flow import Flow
 from minigrad.viz.figures.parts import SMALL, TINY, Part, Sample
@@ -22,7 +23,7 @@ LONGEST_NAME = 40
 INFIX = {"add": "+", "subtract": "−", "multiply": "×", "divide": "÷", "matmul": "@", "power": "^"}
 INFIX |= {"less": "&lt;", "less_equal": "≤", "equal": "=", "not_equal": "≠"}
 WORDS = {"sigmoid": "σ", "cross_entropy": "cross-entropy", "maximum": "max", "minimum": "min"}
-WORDS |= {"log_sigmoid": "log σ", "uniform": "random"}
+WORDS |= {"log_sigmoid": "log σ", "negative": "× −1", "uniform": "random"}
 
 
 class Line(NamedTuple):
@@ -122,6 +123,8 @@ def key_text(key: Sequence[Any], arrays: Sequence[str] = ()) -> str:
     def item(k: Any) -> str:
         if type(k) is tuple:
             return ":".join("" if n is None else str(n) for n in k[: 2 if k[2] is None else 3])
+        if type(k) is Each:
+            return "row"
         return "…" if k is ... else next(rest, "·") if type(k) is str else str(k)
 
     return ", ".join(map(item, key))
@@ -142,7 +145,7 @@ def amount(value: Value, signed: bool = False) -> str | None:
     if np.size(value) > 1:
         rows = [amount(row, signed) or "" for row in np.squeeze(value)]
         return f"[{', '.join(rows)}]"
-    x = np.asarray(value).item() + 0.0  # −0 is 0
+    x = float(f"{np.asarray(value).item():.6g}") + 0.0  # without rounding errors, or −0
     digits = f"{x:.2f}".replace("-", "−") if 0.1 <= abs(x) < 1000 and x % 1 else number(x)
     return "+" * (signed and x > 0) + digits
 

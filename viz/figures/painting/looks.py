@@ -50,15 +50,16 @@ class Look:
         return max(width + 10, 48 if self.colours is WEIGHTED else 0), max(height + 8, 26)
 
 
-def tag(constant: Part, brief: bool = False) -> str:
-    """A constant in writing. A brief one leaves out which way round a matrix is."""
-    while (
-        brief
-        and not constant.name
-        and (constant.op == "transpose" or constant.kind == "piece" or constant.op in CUTTING)
-    ):
-        constant = constant.inputs[0]
+def tag(constant: Part) -> str:
     return formula(constant, _constant_text)
+
+
+def _whole(constant: Part) -> Part:
+    """A gate leaves out which way round a matrix is, and which piece of it is used."""
+    views = "transpose", *CUTTING
+    while not constant.name and (constant.kind == "piece" or constant.op in views):
+        constant = constant.inputs[0]
+    return constant
 
 
 def _constant_text(part: Part) -> str | None:
@@ -109,7 +110,7 @@ def _weighted(part: Part) -> Look:
     # A norm's own numbers, and the 0 that stands for no bias, would only be noise.
     constants = [x for x in folding.tags(part) if x.name or x.shape or not (normed or _is_zero(x))]
     constants.sort(key=lambda x: -len(x.shape))
-    texts = [*dict.fromkeys(tag(x, brief=part.kind != "op") for x in constants)]
+    texts = [*map(tag, constants if part.kind == "op" else dict.fromkeys(map(_whole, constants)))]
     lines += [Line(text, 13, FAINT) for text in _wrapped(texts)]
     cuts = {_cut_text(x): None for x in inside if "of" in x.settings or "key" in x.settings}
     lines += [Line(text, 10, FAINT) for text in cuts if part.kind == "gate"]

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from minigrad.loops.loop import Irregular
-from minigrad.viz.figures.flow import Flow
+from minigrad.viz.figures.flow import Flow, norm
 from minigrad.viz.figures.layout import folding, naming, placing, tidying
 from minigrad.viz.figures.painting import labels, looks
 from minigrad.viz.figures.painting.labels import BACKWARD, Line, hint
@@ -62,13 +62,12 @@ class Scene:
 
     def gradient_line(self, part: Part, time: int, name: str = "") -> Line | None:
         """It always says what it is, so that nobody takes it for a value."""
-        size = self.size_of_gradient(part, time)
-        if self.flow is None or size is None:
+        gradient = self.flow.of(self.panel.sample(part, time)) if self.flow else None
+        if gradient is None:
             return None
-        gradient = self.flow.of(self.panel.sample(part, time))
         signed = labels.amount(gradient, True) if self.values or np.size(gradient) == 1 else None
         what = f"∂L/∂{name}" if self.values and name else "∇"
-        text = f"{what} = {signed}" if signed else f"‖{what}‖ = {labels.size_text(size)}"
+        text = f"{what} = {signed}" if signed else f"‖{what}‖ = {labels.size_text(norm(gradient))}"
         return Line(text if self.values else text.replace(" =", ""), 12, BACKWARD)
 
     def look(self, part: Part, time: int) -> looks.Look:
@@ -128,7 +127,8 @@ class Scene:
         if any(x.settings.get("sign") for part in self.parts for x in folding.contents(part)):
             yield "⊗ outer product"
         if "gate" in kinds:
-            yield "yellow: activation(weights · inputs + bias), the same weights at every step"
+            shared = "" if self.panel.general else ", the same weights at every step"
+            yield f"yellow: activation(weights · inputs + bias){shared}"
         elif any(part.op == "matmul" and folding.tags(part) for part in self.parts):
             yield "yellow: a product with weights, the same at every step"
         if any(x.unrecorded is not None for part in self.parts for x in folding.contents(part)):
