@@ -49,7 +49,8 @@ class Module(Watched):
     def __setattr__(self, name: str, value: Any) -> None:
         if _is_leaf(value) and value.name is None:
             value.named(name)  # figures and errors show it
-        elif isinstance(value, Module):  # a figure then tells gate.weight from candidate.weight
+        elif isinstance(value, Module) and (name[:1].isupper() or hasattr(self, "step")):
+            # A figure of a cell, or of W_q and W_k, then tells one "weight" from another.
             for path in ("weight", "bias"):
                 if isinstance(leaf := getattr(value, path, None), Tensor) and leaf.name == path:
                     leaf.named(f"{name}.{path}")

@@ -28,7 +28,9 @@ def box(function: Callable[P, R], name: str | None = None) -> Callable[P, R]:
 
     >>> squash = box(lambda x: x / (1 + abs(x)), "squash")
     >>> w = mg.tensor(0.5, requires_grad=True)
-    >>> "squash" in mg.viz.draw(mg.scan(lambda s, x: (squash(w * s + x), None), 0.0, [1.0])).source
+    >>> final, _ = mg.scan(lambda s, x: (squash(w * s + x), None), 0.0, np.ones(3))
+    >>> from minigrad.viz import draw
+    >>> "squash" in draw(final).source
     True
     """
     label = name or getattr(function, "__name__", type(function).__name__)
