@@ -20,7 +20,7 @@ from numpy.typing import DTypeLike
 
 from minigrad import ops
 from minigrad.graph import Kind, Op, operand
-from minigrad.modes import Backend
+from minigrad.modes import Backend, traced
 from minigrad.tensors import Array, Tensor, Value, as_tensor, wrap
 
 __all__ = ["bernoulli", "categorical", "normal", "uniform"]
@@ -38,6 +38,7 @@ def generator() -> np.random.Generator:
 
 def manual_seed(seed: int) -> None:
     """Make initial weights, dropout, shuffling and `mg.random` repeat from run to run."""
+    traced("manual_seed")
     state = generator().bit_generator.state = np.random.PCG64(seed).state
     _counter[0] = state["state"]["state"] % 2**62
 
