@@ -66,7 +66,7 @@ class PlainLoop:
     def slices(self) -> list[tuple[Tensor, ...]]:
         if self.lengths is None:
             return [*map(ops.unstack, self.xs)]
-        return [ops.unstack(without_padding(x, self.lengths)) for x in self.xs]
+        return [ops.unstack(without_padding(x, self.lengths, self.reverse)) for x in self.xs]
 
     @lazy
     def rows_are_apart(self) -> bool:
@@ -117,11 +117,11 @@ class PlainLoop:
 # the gradients, so the row is shown data on which the step has really run.
 
 
-def without_padding(xs: Value, lengths: Value) -> Value:
-    """xs with each row's first x in place of its padding, or the longest row's if it has none."""
+def without_padding(xs: Value, lengths: Value, reverse: bool) -> Value:
+    """xs with the x that each row starts on in place of its padding, or else the longest row's."""
     if xs.ndim == 1:  # the random counter, which has no rows
         return xs
-    first = ops.detach(xs)[0]
+    first = ops.detach(xs)[(lengths - 1, ops.Each(len(lengths))) if reverse else 0]
     longest = ops.where(ops.max(lengths) > 0, first[ops.argmax(lengths)], np.zeros((), xs.dtype))
     real = _rows_where(lengths > 0, first, longest)
     return _rows_where(np.arange(len(xs))[:, None] < lengths, xs, real)

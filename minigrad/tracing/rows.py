@@ -131,7 +131,7 @@ def _masked(scan: ScanSpec, inputs: Sequence[Value], steps: int, run: Value) -> 
     """Run a scan with lengths as one without, which has a mask among its xs."""
     states, xs, constants, (lengths,) = scan.given(inputs)
     live = np.arange(steps)[:, None] < lengths
-    xs = [without_padding(x, lengths) for x in xs]
+    xs = [without_padding(x, lengths, scan.reverse) for x in xs]
     return [*run(_masking(scan), [*states, *xs, live, *constants, *states], steps)]
 
 

@@ -109,6 +109,51 @@ class TestMeaning:
             (h, _), _ = mg.scan(step, (1.0, 0.0), xs)
         assert mg.grad(h, xs).tolist() == [1, 1]
 
+    def test_an_unused_last_state_does_not_spoil_the_gradient(self):
+        w = mg.tensor(0.5, requires_grad=True)
+        _, ys = mg.scan(lambda h, x: (mg.tanh(w * h + x), w * h), 1.0, [1, 2, np.nan])
+        assert mg.grad(ys.sum(), w).item() == pytest.approx(2.9953, abs=1e-4)
+
+    @pytest.mark.parametrize("reverse", [False, True])
+    def test_a_finished_row_whose_next_step_would_not_be_finite(self, reverse):
+        """Row 1 has two steps, which work in one order only, and from no other state."""
+        own = [0.0, -1.5][:: -1 if reverse else 1]
+        xs, w = np.transpose([[1.0, 1.0, 1.0], [*own, 0.0]]), mg.tensor(1.0, requires_grad=True)
+        step = lambda h, x: (w * mg.log(h + x) + 2 * (x == 0), None)  # noqa: E731
+        last, _ = mg.scan(step, np.ones(2), xs, lengths=[3, 2], reverse=reverse)
+        assert mg.grad(last[1], w).item() == pytest.approx(np.log(0.5))
+
+    def test_a_vector_state_taken_apart(self):
+        def pendulum(k):
+            def step(s, _):
+                angle, speed = s
+                return s + 0.1 * mg.stack([speed, -k * mg.sin(angle)]), s[0]
+
+            return mg.scan(step, np.array([1.0, 0.0]), steps=3)[1]
+
+        k = mg.tensor(2.0, requires_grad=True)
+        assert pendulum(k).tolist() == pytest.approx([1, 1, 1 - 0.02 * np.sin(1)])
+        assert mg.grad(pendulum(k).sum(), k).item() == pytest.approx(-0.01 * np.sin(1))
+
+    def test_empty_parts(self):
+        def step(state, x):
+            whole, rest = mg.split(state[0], [2])
+            return (whole * 2 + x.sum(), state[1] + rest), rest
+
+        s, nothing = (mg.tensor(np.ones(n), requires_grad=True) for n in (2, 0))
+        (last, still), ys = mg.scan(step, (s, nothing), np.ones((3, 0)))
+        (last.sum() + still.sum()).backward()
+        assert (s.grad.tolist(), nothing.grad.shape, ys.shape) == ([8, 8], (0,), (3, 0))
+
+    def test_a_comparison_is_made_in_the_dtype_of_its_tensor(self):
+        step = lambda s, x: (s + mg.where(x == -999.9, 0, x), None)  # noqa: E731
+        assert mg.scan(step, 0.0, np.float32([1, -999.9, 2]))[0].item() == 3
+
+    def test_dicts_are_matched_by_key(self):
+        step = lambda s, x: ({"b": s["b"] * x["k"], "a": s["a"] + 1}, {"y": s["b"]})  # noqa: E731
+        state, ys = mg.scan(step, {"a": 0, "b": 1.0}, {"k": [2.0, 3.0]})
+        assert (state["a"].item(), state["b"].item(), ys["y"].tolist()) == (2, 6, [1, 2])
+
     def test_mixed_dtypes(self):
         w = mg.tensor(np.float32([2, 3]), requires_grad=True)
         step = lambda s, x: (s + x * w, x * w)  # noqa: E731
