@@ -5,6 +5,7 @@ are atomic, and a lock could be lost in a fork.
 """
 
 import bisect
+import sys
 import weakref
 from collections.abc import Hashable, Sequence
 
@@ -29,24 +30,31 @@ def lay_out(statements: Sequence[Statement]) -> tuple[int, int]:
     """
     buffers = [{view.buffer: None for view in each.sources + each.targets} for each in statements]
     last_use = {buffer: i for i, own in enumerate(buffers) for buffer in own}
-    taken: list[tuple[int, int]] = []
+    gaps = [(0, sys.maxsize)]
     setup = workspace = 0
     for i, own in enumerate(buffers):
         for buffer in own:
             if buffer.place is Place.SETUP and buffer.at is None:
                 buffer.at, setup = setup, setup + _size(buffer)
             elif buffer.place is Place.WORKSPACE and buffer.at is None:
-                buffer.at = 0
-                for start, stop in taken:
-                    if buffer.at + _size(buffer) <= start:
-                        break
-                    buffer.at = stop
-                bisect.insort(taken, (buffer.at, buffer.at + _size(buffer)))
-                workspace = max(workspace, taken[-1][1])
+                n = next(n for n, (a, b) in enumerate(gaps) if b - a >= _size(buffer))
+                buffer.at, stop = gaps[n]
+                start = buffer.at + _size(buffer)
+                gaps[n : n + 1] = [(start, stop)] if start < stop else []
+                workspace = max(workspace, start)
         for buffer in own:
-            if buffer.place is Place.WORKSPACE and last_use[buffer] == i:
-                taken.remove((buffer.at, buffer.at + _size(buffer)))
+            if buffer.place is Place.WORKSPACE and last_use[buffer] == i and buffer.size:
+                _free(gaps, buffer.at, buffer.at + _size(buffer))
     return setup, workspace
+
+
+def _free(gaps: list[tuple[int, int]], start: int, stop: int) -> None:
+    n = bisect.bisect(gaps, (start, stop))
+    if gaps[n][0] == stop:
+        stop = gaps.pop(n)[1]
+    if n and gaps[n - 1][1] == start:
+        start = gaps.pop(n := n - 1)[0]
+    gaps.insert(n, (start, stop))
 
 
 def _size(buffer: Buffer) -> int:
