@@ -3,11 +3,18 @@
 import sys
 from types import FrameType
 
-_LIBRARIES = "minigrad", "numpy", "contextlib"
+_LIBRARIES = {"minigrad", "numpy", *sys.stdlib_module_names}
 _SPELLINGS = {
-    "__bool__": "an `if`, or bool()",
-    "__repr__": "print",
-    "__array__": "np.array or a list, which mg.stack would join",
+    "Tensor.__bool__": "an `if`, or bool()",
+    "Tensor.__repr__": "printing it",
+    "Tensor.__index__": "using it as a Python integer",
+    "Tensor.__reduce__": "copying it",
+    "Tensor.grad": ".grad",
+    "Tensor.name": ".name",
+    "Tensor.requires_grad": ".requires_grad",
+    "getitem": "slicing with it",
+    "grad": "mg.grad(y, x), though mg.grad(f, x) would compile",
+    "making an array": "making an array of it, where mg.stack would join a list",
 }
 
 
@@ -16,7 +23,7 @@ def _frames() -> tuple[FrameType, FrameType, int]:
     called = frame = sys._getframe(1)
     depth = 0
     while frame.f_back and (package := _package(frame)) in _LIBRARIES:
-        called = frame if package == "minigrad" else called
+        called = frame if package == "minigrad" and frame.f_code.co_name != "<lambda>" else called
         frame, depth = frame.f_back, depth + 1
     return frame, called, depth
 
@@ -37,9 +44,9 @@ def stacklevel() -> int:
 
 def entry() -> str:
     """What the user called, such as "item()"."""
-    name = _frames()[1].f_code.co_name
-    return _SPELLINGS.get(name, f"{name.strip('_')}()")
+    code = _frames()[1].f_code
+    return _SPELLINGS.get(code.co_qualname, f"{code.co_name.strip('_')}()")
 
 
-def reading(how: str | None = None) -> str:
-    return f"it reads the value of a tensor, by {how or entry()}"
+def reading(how: str | None = None, what: str = "the value") -> str:
+    return f"it reads {what} of a tensor, by {_SPELLINGS.get(how, how) if how else entry()}"

@@ -39,7 +39,8 @@ def opened(op: CustomOp, inputs: Sequence[Value], settings: dict[str, Any]) -> V
             with switched("grad", True):
                 trace.call(call)
         except (tracer.CannotTrace, AttributeError, TypeError) as error:
-            raise tracer.CannotTrace(f"cannot be traced: in its {part}, {error}") from error
+            reason = str(error).replace("'Tracer' object", "a tensor")
+            raise tracer.CannotTrace(f"cannot be traced: in its {part}, {reason}") from error
         constants.extend(trace.constants.values())
         return trace.program()
 

@@ -102,7 +102,8 @@ class Tracer(Tensor):
         trace = self.link.trace
         if name == "tracked" and (known := trace.is_tracked(self.slot)) is not None:
             return known
-        twin = trace.abandon(blame.reading())[self.slot]
+        what = "the value" if name == "_value" else "the graph"
+        twin = trace.abandon(blame.reading(what=what))[self.slot]
         for each in Tensor.__slots__[1:]:
             setattr(self, each, getattr(twin, each))
         return getattr(self, name)
@@ -253,7 +254,7 @@ class Trace:
             return getattr(self, method)(*arguments)
         if method in ("attribute", "get_grad", "set_requires_grad"):
             return self.outer.intercept(method, *arguments) if self.outer else NotImplemented
-        self.abandon(f"it calls {blame.entry()}")
+        self.abandon(f"it uses {blame.entry()}")
         return NotImplemented
 
     def read(self, x: Tensor, how: str | None = None) -> Any:
@@ -319,7 +320,7 @@ def _infer(op: Op, settings: Any, *specs: Spec) -> Any:
     if op is reserve_op:
         return Spec((), np.dtype(np.int64))
     if op is ops.index_op and any(spec.kind == "b" for spec in specs[1:]):
-        raise CannotTrace("by a mask has a shape that depends on values; use mg.where")
+        raise CannotTrace("is given a mask, on which a shape depends; use mg.where or integers")
     results = _on_zeros(op, specs, dict(settings))
     for spec in (*specs, *([results] if type(results) is Spec else results)):
         if spec.kind == "f" and spec.dtype.itemsize > 8:
