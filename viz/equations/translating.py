@@ -113,7 +113,8 @@ def _product(xs: Sequence[Term], shapes: list[Shape], y: Shape) -> Term:
         return dot(a, transposed(b))
     if len(a.shape) == 2:
         return dot(a, b)
-    return dot(transposed(b), a) if len(b.shape) == 2 else dot(transposed(a), b)
+    is_weight = b.op == "symbol" and not b.detail.timed  # wᵀ x, and not xᵀ w
+    return dot(transposed(b), a) if len(b.shape) == 2 or is_weight else dot(transposed(a), b)
 
 
 def _permuted(x: Term, order: Shape, y: Shape) -> Term:
