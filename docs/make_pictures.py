@@ -1,6 +1,7 @@
-"""Remake every picture in the docs: `python docs/make_pictures.py`."""
+"""Remake every picture in the docs, and gallery.md: `python docs/make_pictures.py`."""
 
 import re
+import runpy
 import statistics
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from matplotlib.figure import Figure
 
 import minigrad as mg
 from minigrad import viz
-from minigrad.models import GRU, LSTM, Embedding, Linear
+from minigrad.models import GRU, LSTM, RNN, Embedding, Linear, Recurrent
 
 FOLDER = Path(__file__).parent / "pictures"
 
@@ -72,6 +73,46 @@ def speed():
     return chart
 
 
+def gallery():
+    """The title of each cell, the file that defines it, and its output."""
+
+    def example(file, name):
+        return runpy.run_path(str(FOLDER.parents[1] / f"examples/gallery/{file}.py"))[name]
+
+    mg.manual_seed(0)
+    x = mg.tensor(sequence(3), dtype=np.float32, name="x")
+    for layer in RNN, LSTM, GRU:
+        yield layer.__name__, "models/cells.py", layer(3, 4)(x)[0]
+    for title, file, name in [
+        ("minGRU", "mingru", "MinGRU"),
+        ("sLSTM", "slstm", "SLSTM"),
+        ("mLSTM", "mlstm", "MLSTM"),
+        ("Gated DeltaNet", "gated_deltanet", "GatedDeltaNet"),
+        ("Spiking neurons", "spiking", "LIF"),
+    ]:
+        yield title, f"examples/gallery/{file}.py", Recurrent(example(file, name), 3, 4)(x)[0]
+    mamba = example("mamba", "Mamba")(3, state_size=4, expand=1)
+    yield "Mamba", "examples/gallery/mamba.py", mamba.selective_scan(x)
+    decoder = example("attention", "AttentionDecoder")(6, 3, 4)
+    logits, _ = decoder(mg.tensor(np.ones((1, 5, 3), np.float32), name="h"), np.array([[0], [1], [2]]))
+    yield "Attention", "examples/gallery/attention.py", logits
+
+
+def picture_of(title):
+    return f"cell_{title.lower().replace(' ', '_')}.svg"
+
+
+def gallery_page(cells):
+    page = (
+        "# Gallery\n\nOne step of each cell, from `viz.draw(y, most_steps=1)` and `viz.equations(y)`. "
+        "Each has 4 units\nand one head. `python docs/make_pictures.py` writes this page.\n"
+    )
+    for title, file, y in cells:
+        page += f"\n## [{title}](../{file})\n\n![One step](pictures/{picture_of(title)})\n"
+        page += f"\n```text\n{viz.equations(y)}\n```\n"
+    return page
+
+
 PICTURES = [lstm, language_model, long_run, worked, general]
 
 if __name__ == "__main__":
@@ -79,4 +120,8 @@ if __name__ == "__main__":
     for picture in PICTURES:
         mg.manual_seed(0)
         picture().save(FOLDER / f"{picture.__name__}.svg")
+    cells = [*gallery()]
+    for title, _, y in cells:
+        viz.draw(y, most_steps=1).save(FOLDER / picture_of(title))
+    (FOLDER.parent / "gallery.md").write_text(gallery_page(cells), "utf-8", newline="\n")
     speed().savefig(FOLDER / "speed.png", dpi=150)

@@ -1,6 +1,7 @@
 """The printed equations read as a textbook's do, and are true."""
 
 import re
+import runpy
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from minigrad import viz
 from minigrad.cli import main
 from minigrad.models import GRU, LSTM, RNN, Cell, GRUCell, LSTMCell
 
+ROOT = Path(__file__).parents[2]
 X = np.random.default_rng(0).normal(size=(4, 2, 3))
 
 LSTM_FORWARD = """\
@@ -241,9 +243,16 @@ def test_the_equations_of_generated_cells_are_true(moves, n, batch, states, toke
     check_generated(moves, n, batch, states, tokens, reverse)
 
 
-@pytest.mark.parametrize("page", ["docs/equations.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/equations.md"])
 def test_the_equations_on_a_page_are_what_its_code_prints(page, capsys, tmp_path, monkeypatch):
-    text = (Path(__file__).parents[2] / page).read_text("utf-8")
+    text = (ROOT / page).read_text("utf-8")
     monkeypatch.chdir(tmp_path)
     exec(re.search(r"```python\n(.*?)```", text, re.S)[1], {})
     assert f"```text\n{capsys.readouterr().out}```" in text
+
+
+def test_the_gallery_has_todays_equations():
+    making = runpy.run_path(str(ROOT / "docs/make_pictures.py"))
+    with mg.eager():
+        page = making["gallery_page"](making["gallery"]())
+    assert (ROOT / "docs/gallery.md").read_text("utf-8") == page, "run docs/make_pictures.py"

@@ -46,7 +46,8 @@ class Symbols:
             numbered = (Symbol(letters[0], f"{below}{n}") for n in itertools.count(2))
             choices = itertools.chain(self._short_for(name or ""), plain, numbered)
             symbol = next(x for x in choices if x not in self._taken and x not in self._kept)
-            if name and name not in ("weight", "bias", f"{symbol.at()}.weight"):
+            obvious = "weight", "bias", f"{symbol.at()}.weight", f"W_{symbol.below}.bias"
+            if name and name not in obvious:
                 self.key[symbol.at()] = name
         self._taken.add(symbol)
         return symbol._replace(timed=timed)
