@@ -94,7 +94,9 @@ def gallery():
     mamba = example("mamba", "Mamba")(3, state_size=4, expand=1)
     yield "Mamba", "examples/gallery/mamba.py", mamba.selective_scan(x)
     decoder = example("attention", "AttentionDecoder")(6, 3, 4)
-    logits, _ = decoder(mg.tensor(np.ones((1, 5, 3), np.float32), name="h"), np.array([[0], [1], [2]]))
+    logits, _ = decoder(
+        mg.tensor(np.ones((1, 5, 3), np.float32), name="h"), np.array([[0], [1], [2]])
+    )
     yield "Attention", "examples/gallery/attention.py", logits
 
 
@@ -104,8 +106,9 @@ def picture_of(title):
 
 def gallery_page(cells):
     page = (
-        "# Gallery\n\nOne step of each cell, from `viz.draw(y, most_steps=1)` and `viz.equations(y)`. "
-        "Each has 4 units\nand one head. `python docs/make_pictures.py` writes this page.\n"
+        "# Gallery\n\n"
+        "One step of each cell, from `viz.draw(y, most_steps=1)` and `viz.equations(y)`.\n"
+        "Each has a few units and one head. `python docs/make_pictures.py` writes this page.\n"
     )
     for title, file, y in cells:
         page += f"\n## [{title}](../{file})\n\n![One step](pictures/{picture_of(title)})\n"

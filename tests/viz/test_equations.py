@@ -76,6 +76,27 @@ h_t = (1 − z_t) ⊙ n_t + z_t ⊙ h_{t−1}"""
         assert paragraphs(output)[0] == expected
 
 
+def test_a_loop_by_hand_that_adds_up_its_loss():
+    W, h, loss = weight("W", 3, 3), mg.tensor(np.zeros((2, 3))), 0
+    for x in X:
+        h = viz.box(mg.tanh)(h @ W.T + x).named("h")
+        loss = loss + 0.5 * (h**2).mean()
+    forward, backward, _ = paragraphs(loss, gradients=True)
+    assert forward == "h_t = tanh(W h_{t−1} + x_t)\no_t = h_t²"
+    assert backward.splitlines() == [
+        "δo_t = ∂L_t/∂o_t",
+        "δh_t = Wᵀ (δh_{t+1} ⊙ (1 − h_{t+1}²)) + 2 δo_t ⊙ h_t",
+        "∂L/∂W = Σ_t (δh_t ⊙ (1 − h_t²)) h_{t−1}ᵀ",
+    ]
+
+
+def test_long_names_get_short_symbols():
+    names = ["W_down.weight", "w_alpha.bias", "gate.weight", "C.weight", "W_gate", "beta", "rate"]
+    weights = [weight(name, 3) for name in names]
+    line = paragraphs(mg.scan(lambda s, x: (sum(weights, s), None), X[0], X))[0]
+    assert line == "s_t = s_{t−1} + W_d + b_a + W_g + C + W_ga + β + r"
+
+
 def test_a_loop_from_the_end_counts_the_other_way():
     text = str(viz.equations(RNN(3, 4, bias=False, bidirectional=True)(X), gradients=True))
     assert "Loop 1\nS_t = tanh(W_x x_t + W_s S_{t−1})\n" in text

@@ -164,7 +164,7 @@ def test_the_keyboard_reaches_every_value(page):
     script = "all => all.map(x => x.dataset.tip.split('value ')[1]).filter(Boolean)"
     values, seen = {*page.eval_on_selector_all("#unrolled [data-tip]", script)}, set()
     page.focus("#unrolled .stepper")
-    while page.evaluate("document.activeElement.tagName") != "BUTTON":
+    while not page.evaluate("document.activeElement.matches('.copy')"):
         page.keyboard.press("Tab")
         seen.add(page.evaluate("tip.hidden || tip.textContent.split('value ')[1]"))
     assert values and values <= seen and page.is_hidden("#tip")

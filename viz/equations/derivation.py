@@ -12,6 +12,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from minigrad.graph import Kind, Op
+from minigrad.ops import add
 from minigrad.random import uniform_op
 from minigrad.tensors import Tensor, Value, as_tensor
 from minigrad.tracing.axes import resized
@@ -43,6 +44,9 @@ class Derivation:
     """The lines of one loop. `operands` are the scan's: tensors, whose names count, and numbers."""
 
     def __init__(self, scan: ScanSpec, operands: Sequence[Value], gradients: bool) -> None:
+        for i in reversed(range(scan.states)):
+            if rest := _without_total(scan, i):
+                scan, operands = rest, [*operands[:i], *operands[i + 1 :]]
         self.scan, self.letters = scan, dict[Term, Symbol]()
         self._name_step(operands)
         self._drop_batch()
@@ -82,6 +86,9 @@ class Derivation:
                 wanted[slot] = name, "wbW"[min(x.ndim, 2)] if is_weight else "cdk", False
         order = sorted(wanted, key=lambda slot: (not wanted[slot][0], slot))
         found = {slot: self.symbols.new(*wanted[slot]) for slot in order}
+        for slot in step.slots_read.intersection(wanted):
+            if wanted[slot] == (None, "cdk", False):
+                self.symbols.key[found[slot].at()] = "given from before the loop"
         found |= {y: found[x] for y, x in old.items()}
 
         self._given: list[Any] = [found.get(slot, x) for slot, x in zip(step.inputs, operands)]
@@ -179,6 +186,31 @@ class Derivation:
                         None, matrix.detail.letter, matrix.detail.timed, below
                     )
                     self.blocks.append((self.letters[block], block))
+
+
+def _without_total(scan: ScanSpec, i: int) -> ScanSpec | None:
+    """If state i only adds up a loss over steps and rows, the scan that outputs what it summed."""
+    step = scan.step
+    old, new = step.inputs[i], step.outputs[i]
+    users = [each for each in step.instructions if {old, new} & {*each.inputs}]
+    is_sum = users == [step.makers.get(new)] and users[0].op is add and old not in step.outputs
+    if step.specs[old].shape or not is_sum:
+        return None
+    scalars, summed = {new}, list[int]()
+    for each in reversed(step.instructions):
+        if not scalars.isdisjoint(each.outputs):
+            floats = [x for x in each.inputs if step.specs[x].kind == "f" and x != old]
+            scalars.update(x for x in floats if not step.specs[x].shape and x in step.makers)
+            summed += (x for x in floats if x not in scalars)
+    if scan.states == 1 or not any(step.specs[x].shape for x in summed):
+        return None
+    inputs = tuple(x for x in step.inputs if x != old)
+    outputs = (*(y for y in step.outputs if y != new), *summed)
+    kept = tuple(each for each in step.instructions if each is not users[0])
+    names = tuple(pair for pair in step.names if pair[0] not in scalars)
+    return scan._replace(
+        step=Program(step.specs, inputs, kept, outputs, names), states=scan.states - 1
+    )
 
 
 def _input(given: Value, spec: Spec) -> Term:

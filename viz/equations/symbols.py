@@ -46,7 +46,12 @@ class Symbols:
             numbered = (Symbol(letters[0], f"{below}{n}") for n in itertools.count(2))
             choices = itertools.chain(self._short_for(name or ""), plain, numbered)
             symbol = next(x for x in choices if x not in self._taken and x not in self._kept)
-            obvious = "weight", "bias", f"{symbol.at()}.weight", f"W_{symbol.below}.bias"
+            obvious = (
+                "weight",
+                "bias",
+                f"{symbol.at()}.weight",
+                f"{Symbol('W', symbol.below).at()}.bias",
+            )
             if name and name not in obvious:
                 self.key[symbol.at()] = name
         self._taken.add(symbol)
@@ -57,17 +62,16 @@ class Symbols:
             yield from (Symbol(state + TILDE) for state in "Cch" if state in self._names)
         if name in USUAL:
             yield Symbol(USUAL[name])
-        if match := re.fullmatch(r"(.*?)[._]?(weight|bias)|([WUVb])_(.*)", name):
-            owner = match[1] or match[4] or ""
-            letter = match[3] or ("W" if match[2] == "weight" else "b")
-            if own := _as_written(owner):
-                if letter == "W" and (own.below or own.letter.isupper()):
-                    yield own  # of a layer that is called W_q, or U
-                owner = own.below or own.letter.strip("W")
-            owner = re.sub("[^A-Za-z0-9]", "", owner)
-            yield from (Symbol(letter, owner[:n]) for n in (1, 2, 3))
-        else:
+        owner = re.sub(r"[._]?(weight|bias)$", "", name)  # gate, of gate.weight
+        is_bias, prefixed = name.endswith("bias"), re.fullmatch("([WUVwb])(?:_(.*))?", owner)
+        if owner == name and not prefixed:
             yield from map(Symbol, re.findall(LETTER, name[:1] + name[:1].upper()))
+            return
+        if not is_bias and (own := _as_written(owner)) and (prefixed or owner.isupper()):
+            yield own
+        letter, below = prefixed.groups("") if prefixed else ("W", owner)
+        below = re.sub("[^A-Za-z0-9]", "", below)
+        yield from (Symbol("b" if is_bias else letter, below[:n]) for n in (1, 2, 3))
 
 
 def _as_written(name: str) -> Symbol | None:

@@ -22,6 +22,7 @@ from minigrad.tracing.program import Instruction, Spec
 from minigrad.tracing.rewriting import literal_op
 from minigrad.viz.equations import terms
 from minigrad.viz.equations.terms import Term, dot, squeezed, term, transposed
+from minigrad.viz.figures.boxes import border_op
 
 Key = Sequence[object]
 
@@ -90,7 +91,7 @@ def _elementwise(each: Instruction, xs: list[Term], specs: Sequence[Spec]) -> Te
         name = "trunc"
     elif op is ops.astype_op and kinds[1] == "b":
         name, xs = "not_equal", [*xs, terms.ZERO]
-    elif op in (ops.astype_op, ops.identity, ops.require_op, ops.broadcast_op):
+    elif op in (ops.astype_op, ops.identity, ops.require_op, ops.broadcast_op, border_op):
         return xs[0]
     elif op is ops.negative:
         name, xs = "subtract", [terms.ZERO, *xs]

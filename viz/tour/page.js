@@ -58,7 +58,7 @@ for (const type of ["focusout", "keydown", "wheel", "touchmove"]) {
 
 // An unrolled figure, a frame at a time: each step, the loss, and each step again on the way back.
 for (const stepper of all(".stepper")) {
-  stepper.append(document.getElementById("controls").content.cloneNode(true));
+  stepper.prepend(document.getElementById("controls").content.cloneNode(true));
   const [back, next] = all("button", stepper);
   const box = stepper.querySelector(".scroll");
   const printed = stepper.parentNode.querySelector("samp").textContent;
@@ -67,10 +67,13 @@ for (const stepper of all(".stepper")) {
 
   // A gradient that is written inside a box is known by its colour.
   const colour = stepper.querySelector(".backward text").getAttribute("fill");
-  for (const text of all(`text[fill="${colour}"]`, stepper)) text.classList.add("backward");
+  const purple = `text[fill="${colour}"]`;
+  for (const text of all(`${purple}, ${purple} ~ text`, stepper)) text.classList.add("backward");
 
   function frameOf(part) {
-    const step = part.closest("g").getAttribute("class").match(/step-(\d+)/);
+    const group = part.closest("g");
+    const step = group.getAttribute("class").match(/step-(\d+)/);
+    if (group.textContent.includes("(step ")) return last; // a weight's gradient, as its terms
     if (part.matches(".backward")) return step ? last + 1 - step[1] : last / 2;
     return step ? step[1] - 1 : last / 2;
   }

@@ -7,7 +7,7 @@ from minigrad.models import LSTM, RNN
 mg.manual_seed(0)
 y, _ = LSTM(1, 1, forget_bias=3)(mg.tensor([[[1.0]], [[2.0]], [[-1.0]]], name="x"))
 loss = ((y[-1] - 1) ** 2).sum().named("L")
-viz.draw(loss, gradients=True).save("survival.svg")
+viz.draw(loss, gradients=True, values=True).save("survival.svg")
 
 (line,) = mg.timelines(loss)
 f, C, gradient = (a.ravel() for a in (line.values["forget"], line.values["C"], line.gradients["C"]))

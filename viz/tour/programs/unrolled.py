@@ -15,7 +15,7 @@ def step(S, x):
 last, _ = mg.scan(step, 0.0, x)  # runs the step for each x, from S = 0
 loss = ((last - 1) ** 2).named("L")
 print(viz.equations(loss))
-viz.draw(loss, gradients=True).save("unrolled.svg")
+viz.draw(loss, gradients=True, values=True).save("unrolled.svg")
 
 (line,) = mg.timelines(loss)
 for t in 1, 2, 3:
