@@ -6,10 +6,13 @@ import numpy as np
 from hypothesis import strategies as st
 
 import minigrad as mg
+from minigrad.models import GRU, Dropout
 
 
 class Parts:
     """What a generated step closes over. Each weight is made when it is first asked for."""
+
+    layer = None
 
     def __init__(self, cell):
         self.cell, self.rng, self.leaves = cell, np.random.default_rng(cell.seed), {}
@@ -94,7 +97,135 @@ ACROSS_ROWS = {
     "first row": lambda p, a, b, n: a + b[0],
     "total": lambda p, a, b, n: a / (1 + (b * b).sum()),
 }
-MOVES = BY_ROW | ACROSS_ROWS
+MOVES = BY_ROW | ACROSS_ROWS  # these can be exported too
+
+
+def _scalars(p, a, b, n):
+    first, *rest = mg.unstack(a, -1)
+    return mg.stack([*rest[:3], -mg.sin(first) * b[..., 0], *rest[3:]], -1)
+
+
+def _empty(p, a, b, n):
+    whole, nothing = mg.split(a, [n], -1)
+    zeros = nothing @ p.matrix("W", n, n)[:0] + nothing.sum(-1, keepdims=True)
+    return mg.concat([b[..., :0], whole, mg.tanh(nothing)], -1) + zeros
+
+
+def _integers(p, a, b, n):
+    k = (a * 2.7 + 0.13).clip(-9, 9).astype(np.int8)
+    mixed = (k % 3 + k // 2 - abs(k).astype(np.uint8) * (k > 0) + (k**2).max(-1)[..., None]) & 3
+    return (b * mixed / 3).astype(a.dtype)
+
+
+def _per_head(p, a, b, n):
+    heads = mg.stack([a, b], -2)
+    return mg.einsum("...hd,hde->...he", heads, p.weight("R", 2, n, n, scale=n**-0.5)).mean(-2)
+
+
+def _state_by_state(p, a, b, n):
+    keys = mg.stack([a, b, a * b, mg.tanh(a), -b], -2)
+    memory = keys.mT @ mg.tanh(keys) / 5
+    return (keys @ memory).sum(-2) / n + mg.einsum("...ij,...j->...i", memory, b) / n
+
+
+def _likeliest(a):
+    return mg.argmax(a + np.linspace(0, 0.1, a.shape[-1], dtype=a.dtype), -1)  # no near ties
+
+
+def _cross_entropy(p, a, b, n):
+    losses = mg.cross_entropy(a, _likeliest(b), reduction="none")
+    smooth = mg.cross_entropy(b, _likeliest(a), reduction="none", label_smoothing=0.1)
+    return b * mg.tanh(losses + smooth)[..., None]
+
+
+def _energy(p, a, b, n):
+    return a - 0.3 * mg.grad(lambda z: (mg.tanh(z @ p.matrix("W", n, n)) * b).sum(), a)
+
+
+def _inner(p, a, b, n, **options):
+    def step(h, x):
+        h = mg.tanh(h @ p.matrix("U", n, n) + x * p.weight("g", n) + b)
+        return h, h * x
+
+    last, ys = mg.scan(step, a, mg.stack([a, b, a * b]), **options)
+    return last + ys.mean(0)
+
+
+def _layer(p, a, b, n, **options):
+    if p.layer is None:
+        p.layer = GRU(n, n, dtype=p.cell.dtype)
+        p.leaves.update(enumerate(p.layer.parameters()))
+    return p.layer(mg.stack([a, b]).reshape(2, -1, n), **options)[0].sum(0).reshape(a.shape)
+
+
+def _some_lengths(a, steps):
+    return _likeliest(a) % (steps + 1)
+
+
+swish = mg.defop(
+    "swish",
+    lambda x, k: x * mg.sigmoid(k * x),
+    lambda g, y, x, k: g * (k * y + mg.sigmoid(k * x) * (1 - k * y)),
+    lambda g, y, x, k: g * y * (x - y),
+)
+
+FURTHER_BY_ROW = {
+    "scalars": _scalars,
+    "empty": _empty,
+    "integers": _integers,
+    "booleans": lambda p, a, b, n: b * ((a > 0.1) + (b < 0.2)) * ((a < 0.3) | p.mask),
+    "float16": lambda p, a, b, n: (mg.tanh(a.astype("f2")) * b.astype("f2")).astype(a.dtype),
+    "float32": lambda p, a, b, n: (a.astype("f4") @ p.matrix("W", n, n).astype("f4") + b).astype(
+        a.dtype
+    ),
+    "float64": lambda p, a, b, n: (a * np.linspace(0.5, 1, n) + b).astype(a.dtype),
+    "masked": lambda p, a, b, n: mg.softmax(mg.where(p.mask | (np.arange(n) == 0), a, -np.inf)) * b,
+    "unused": lambda p, a, b, n: mg.split(
+        mg.concat([a, b], -1) @ p.matrix("U", 2 * n, 3 * n), 3, -1
+    )[1],
+    "per head": _per_head,
+    "state by state": _state_by_state,
+    "lookup": lambda p, a, b, n: p.matrix("E", n, n)[_likeliest(a)] + b * 0.5,
+    "taken": lambda p, a, b, n: a * mg.take_along_axis(b, _likeliest(a)[..., None], -1),
+    "picked": lambda p, a, b, n: a[..., np.arange(n) // 2] + b[..., [-1]],
+    "one hot": lambda p, a, b, n: mg.one_hot(_likeliest(a), n, a.dtype) * b + a,
+    "cross entropy": _cross_entropy,
+    "noise": lambda p, a, b, n: a + b * mg.random.normal(a.shape, a.dtype) * 0.3,
+    "one draw": lambda p, a, b, n: (
+        a * mg.random.uniform((), a.dtype) + b * mg.random.bernoulli(0.5, n)
+    ),
+    "sampled": lambda p, a, b, n: p.matrix("E", n, n)[mg.random.categorical(a)] + b,
+    "dropout": lambda p, a, b, n: Dropout(0.3)(a) + b,
+    "defop": lambda p, a, b, n: swish(a, p.weight("g", n)) + swish(b, 2.0),
+    "energy": _energy,
+    "inner": _inner,
+    "inner reversed": lambda p, a, b, n: _inner(p, a, b, n, reverse=True, checkpoint=True),
+    "inner ragged": lambda p, a, b, n: _inner(
+        p, a.reshape(-1, n), b.reshape(-1, n), n, lengths=_some_lengths(a.reshape(-1, n), 3)
+    ).reshape(a.shape),
+    "layer": _layer,
+    "ragged layer": lambda p, a, b, n: _layer(p, a, b, n, lengths=_some_lengths(b, 2).reshape(-1)),
+    "activations": lambda p, a, b, n: mg.silu(a) - mg.gelu(b) + mg.elu(a) * mg.log_sigmoid(b) / 2,
+    "small": lambda p, a, b, n: (
+        mg.logaddexp(a, b) * mg.expm1(mg.tanh(b)) / (1 + mg.norm(a, axis=-1, keepdims=True))
+    ),
+    "moved": lambda p, a, b, n: (
+        mg.roll(a, 1, -1)
+        + mg.repeat(b, 2, -1)[..., :n] * mg.pad(a, [(0, 0)] * (a.ndim - 1) + [(1, 0)])[..., :n]
+    ),
+    "triangle": lambda p, a, b, n: mg.tril(a[..., None] * b[..., None, :]).mean(-1),
+    "cumprod": lambda p, a, b, n: a + mg.cumprod(mg.tanh(b[..., :4]), -1).sum(-1, keepdims=True),
+}
+FURTHER_ACROSS_ROWS = {
+    "0-d": lambda p, a, b, n: a * mg.tanh(b.reshape(-1)[0] * p.weight("s") + a.mean()),
+    "other rows": lambda p, a, b, n: (
+        a + mg.roll(b, 1, 0) * b[_likeliest(a.reshape(len(a), -1).T)[0]]
+    ),
+    "jacobian": lambda p, a, b, n: (
+        a + mg.jacobian(lambda z: mg.tanh(z * b).sum(-1), p.weight("g", n), create_graph=True)
+    ),
+}
+ALL_MOVES = MOVES | FURTHER_BY_ROW | FURTHER_ACROSS_ROWS
 
 
 @dataclass(frozen=True)
@@ -113,11 +244,21 @@ class GeneratedCell:
     reverse: bool = False
     lengths: tuple | None = None
     checkpoint: bool = False
+    in_a_dict: bool = False  # the state, along with a count of the steps
+    spoilt: float | None = None  # what one element of the xs is replaced by
+    derivative: str = "first"
     dtype: type = np.float64
     seed: int = 0
 
+    @property
+    def coarsest(self):
+        """The dtype whose rounding shows in the results."""
+        named = [np.dtype(name) for name, _, _ in self.moves if name.startswith("float")]
+        return min([np.dtype(self.dtype), *named])
+
     def build(self):
         """The step, its first state, its xs, and all the leaves."""
+        mg.manual_seed(self.seed)
         p, n = Parts(self), self.width
         rows = () if self.batch is None else (self.batch,)
         p.mask, p.non_leaf = p.array(*rows, n) > 0, mg.tanh(p.weight("g", n))
@@ -131,23 +272,58 @@ class GeneratedCell:
             values = [*state, x @ p.matrix("V", self.x_width, n)]
             for name, i, j in self.moves:
                 a, b = values[-1 - i % len(values)], values[-1 - j % len(values)]
-                values.append(MOVES[name](p, a, b, n))
+                values.append(ALL_MOVES[name](p, a, b, n))
             new = [mg.tanh(values[-1] + values[-2] + state[0]), *state[2:], *state[:1]]
             return tuple(new[: self.states]), (new[0], values[-1])
 
-        step(state, xs[0])  # makes the weights, so that the step is pure from now on
+        with mg.eager():
+            step(state, xs[0])  # makes the weights, so that the step is pure from now on
+        # The plain loop shows a row of length 0 the data of another, and so its NaN.
+        if self.spoilt is not None and not self.tokens and 0 not in (self.lengths or ()):
+            place = np.arange(xs.size).reshape(xs.shape) == p.rng.integers(xs.size)
+            xs.assign(np.where(place, self.spoilt, xs.numpy()))
         return step, state, xs, list(p.leaves.values())
 
-    def results(self):
-        """The outputs, then each leaf's gradient or None."""
-        step, state, xs, leaves = self.build()
+    def outputs(self, step, state, xs):
         options = {"reverse": self.reverse, "lengths": self.lengths, "checkpoint": self.checkpoint}
-        state, ys = mg.scan(step, state, xs, **options)
-        scored = {"both": state + ys, "state": state[:1], "y": ys[1:]}[self.loss_on]
-        loss = sum((y * np.cos(np.arange(y.size)).reshape(y.shape)).sum() for y in scored)
+        if not self.in_a_dict:
+            return mg.scan(step, state, xs, **options)
+
+        def counting(state, x):
+            new, (h, y) = step(state["parts"], x["x"])
+            return {"count": state["count"] + 1, "parts": new}, (h, y * (state["count"] != 1))
+
+        state = {"parts": state, "count": np.zeros((*state[0].shape[:-1], 1), np.int32)}
+        state, ys = mg.scan(counting, state, {"x": xs}, **options)
+        return state["parts"], ys
+
+    @np.errstate(all="ignore")
+    def results(self):
+        """The outputs, then each leaf's derivative or None."""
+        step, state, xs, leaves = self.build()
+        if self.derivative == "jvp":
+            moved = lambda h: self.outputs(step, (h, *state[1:]), xs)[1][0]  # noqa: E731
+            return [mg.jvp(moved, state[0], _pattern(state[0])).numpy()]
+        state, ys = self.outputs(step, state, xs)
+        loss = scored({"both": state + ys, "state": state[:1], "y": ys[1:]}[self.loss_on])
+        if self.derivative == "second" and loss.requires_grad:
+            trained = [leaf for leaf in leaves if leaf.requires_grad]
+            loss = scored(mg.grad(loss, trained, create_graph=True))
         if loss.requires_grad:
             loss.backward()
         return [y.numpy() for y in state + ys] + [leaf.grad for leaf in leaves]
+
+    def check(self):
+        assert_loops_agree(self.results, self.coarsest)
+
+
+def _pattern(y):
+    return np.cos(np.arange(y.size)).reshape(y.shape)
+
+
+def scored(ys):
+    """A loss in which each element has a weight of its own."""
+    return sum((y * _pattern(y)).sum() for y in ys)
 
 
 @st.composite
@@ -155,7 +331,7 @@ def cells(draw, widths=(1, 2, 3, 5, 8, 16, 17, 20, 33, 70), dtypes=(np.float64, 
     width, steps = draw(st.sampled_from(widths)), draw(st.integers(1, 6))
     batch = draw(st.sampled_from([3, None, 1, 2, 7, min(width, 20)]))
     ragged = batch is not None and draw(st.booleans())
-    names = st.sampled_from(sorted(MOVES if not ragged and draw(st.booleans()) else BY_ROW))
+    names = st.sampled_from(sorted(ALL_MOVES if draw(st.booleans()) else BY_ROW | FURTHER_BY_ROW))
     move = st.tuples(names, st.integers(0, 2), st.integers(0, 4))
     return GeneratedCell(
         moves=tuple(draw(st.lists(move, min_size=1, max_size=4))),
@@ -170,9 +346,15 @@ def cells(draw, widths=(1, 2, 3, 5, 8, 16, 17, 20, 33, 70), dtypes=(np.float64, 
         reverse=draw(st.booleans()),
         lengths=draw(st.tuples(*[st.integers(0, steps)] * batch)) if ragged else None,
         checkpoint=draw(st.booleans()),
+        in_a_dict=draw(st.booleans()),
+        spoilt=draw(st.sampled_from([None] * 6 + [np.nan, np.inf])),
+        derivative=draw(st.sampled_from(["first"] * 4 + ["second", "jvp"])),
         dtype=draw(st.sampled_from(dtypes)),
         seed=draw(st.integers(0, 999)),
     )
+
+
+TOLERANCES = {"float16": (2e-2, 5e-3), "float32": (2e-4, 1e-5), "float64": (1e-10, 1e-14)}
 
 
 def assert_loops_agree(results, dtype=np.float64):
@@ -184,7 +366,7 @@ def assert_loops_agree(results, dtype=np.float64):
 
 def assert_close(results, references, dtype=np.float64):
     """Each array is close, relative to its largest element or to the rounding of a sum near 1."""
-    tolerance, rounding = (2e-4, 1e-5) if dtype == np.float32 else (1e-10, 1e-14)
+    tolerance, rounding = TOLERANCES[np.dtype(dtype).name]
     for got, expected in zip(results, references, strict=True):
         if got is None or expected is None:  # no gradient, or one of zeros
             assert not np.any(got) and not np.any(expected)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from generated import MOVES, GeneratedCell, assert_close, assert_loops_agree, cells
+from generated import ALL_MOVES, GeneratedCell, assert_close, assert_loops_agree, cells
 from hypothesis import given
 
 import minigrad as mg
@@ -11,12 +11,42 @@ from minigrad.loops.nesting import flatten
 
 @given(cells())
 def test_generated_cells(cell):
-    assert_loops_agree(cell.results, cell.dtype)
+    cell.check()
 
 
-@pytest.mark.parametrize("move", MOVES)
-def test_each_move_with_batch_equal_to_width(move):
-    assert_loops_agree(GeneratedCell(((move, 1, 0),), width=11, batch=11).results)
+@pytest.mark.parametrize("names", [[*ALL_MOVES][i::24] for i in range(24)], ids=", ".join)
+def test_each_move_with_batch_equal_to_width(names):
+    GeneratedCell(tuple((name, 1, 0) for name in names), width=11, batch=11).check()
+
+
+def test_draws_are_the_same_compiled_plain_checkpointed_and_on_three_threads(three_threads):
+    def draws(checkpoint=False):
+        def step(h, _):
+            noise = mg.random.uniform(h.shape, float)
+            kept, word = mg.random.bernoulli(0.5, 20), mg.random.categorical(h * 0)
+            return h + w * noise * kept, (noise, kept, word)
+
+        mg.manual_seed(1)
+        w = mg.tensor(np.ones((7, 20)), requires_grad=True)
+        last, ys = mg.scan(step, np.ones((7, 20)), steps=9, reverse=True, checkpoint=checkpoint)
+        return [y.numpy() for y in (*ys, mg.grad(last.sum(), w), mg.random.uniform())]
+
+    with mg.eager():
+        plain = draws()
+    for count, checkpoint in (1, False), (3, False), (3, True):
+        mg.set_num_threads(count)
+        np.testing.assert_equal(draws(checkpoint), plain)  # these sums of 31 bits are exact
+
+
+def test_a_list_of_tensors_as_an_operand_takes_the_plain_loop():
+    def results():
+        step = lambda s, x: (s * w + [mg.cos(x), mg.sin(x)], None)  # noqa: E731
+        w = mg.tensor(0.5, requires_grad=True)
+        last, _ = mg.scan(step, np.ones(2), np.arange(3.0))
+        return last.numpy(), mg.grad(last.sum(), w).numpy()
+
+    with pytest.warns(mg.PlainLoopWarning, match="mg.stack"):
+        assert_loops_agree(results)
 
 
 @pytest.mark.parametrize(("dtype", "steps"), [(np.float32, 50), (np.float64, 400)])

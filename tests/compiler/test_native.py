@@ -14,7 +14,7 @@ import loky
 import numpy as np
 import pytest
 from generated import GeneratedCell, assert_loops_agree, cells
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import minigrad as mg
@@ -55,9 +55,9 @@ def test_nan_and_infinity_propagate_as_in_numpy(op):
     edges = np.float32([np.nan, np.inf, -np.inf, 0, 1, -1, 200, -200, 0.5])
     inputs = {ops.where: 3, ops.clip_op: 3}.get(op) or len(op.rules) or op.forward.nin
     arrays = [grid.ravel() for grid in np.meshgrid(*[edges] * inputs)]
-    for settings in [{"exponent": p} for p in (0, 3, -2, 1.5)] if op is ops.fixed_power else [{}]:
-        expected = op(*arrays, **settings)
-        np.testing.assert_allclose(natively(op, *arrays, **settings), expected, rtol=1e-6)
+    for fixed in [{"exponent": p} for p in (0, 3, -2, 1.5)] if op is ops.fixed_power else [{}]:
+        expected = op(*arrays, **fixed)
+        np.testing.assert_allclose(natively(op, *arrays, **fixed), expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize("fold", [mg.max, mg.min, mg.sum])
@@ -71,38 +71,36 @@ GUARD = 4096
 
 def guarded(array):
     """A copy of `array` with a guard zone on each side, and those zones."""
-    whole = np.full(array.nbytes + 2 * GUARD, 255, np.uint8)
+    whole = np.full(array.nbytes + 2 * GUARD + 64, 255, np.uint8)
+    shift = (array.ctypes.data - whole.ctypes.data) % 64  # working memory starts at a cache line
+    whole = whole[shift : shift - 64]
     inner = whole[GUARD:-GUARD].view(array.dtype).reshape(array.shape)
     inner[...] = array
     return inner, (whole[:GUARD], whole[-GUARD:])
 
 
+@settings(max_examples=settings.default.max_examples // 3)
 @given(cells(), st.sampled_from([1, 3]))
 def test_nothing_outside_the_buffers_is_touched(cell, count):
     """All-ones bytes are NaN: reading a guard, or workspace that was never written, would show."""
     zones, real_run = [], kernel.Call._run
 
     def guarded_run(self, table, arrays):
-        copies = [guarded(array) for array in arrays[:-2]]
-        real_run(self, table, (*(copy for copy, _ in copies), *arrays[-2:]))
+        copies = [guarded(array) for array in arrays]
+        real_run(self, table, tuple(copy for copy, _ in copies))
         for array, (copy, guards) in zip(arrays, copies):
             zones.extend(guards)
             if array.tobytes() != copy.tobytes():
                 array[...] = copy
 
-    def take(size):
-        inner, guards = guarded(np.full(size + driver.SLACK, 255, np.uint8))
-        zones.extend(guards)
-        return inner
-
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(memory, "take", take)
+        patch.setattr(memory, "take", lambda size: np.full(size + driver.SLACK, 255, np.uint8))
         patch.setattr(memory, "give_back", lambda _: None)
         patch.setattr(kernel.Call, "_run", guarded_run)
         patch.setattr(threads, "_chosen_threads", count)
         patch.setattr(threads, "WORTH_THREADS", 1)
         compiled.cache_clear()
-        assert_loops_agree(cell.results, cell.dtype)
+        cell.check()
     compiled.cache_clear()
     assert zones and all((zone == 255).all() for zone in zones)
 

@@ -299,11 +299,22 @@ def test_large_integers_among_the_xs_stay_exact():
     assert last.item() == 2**60 + 1
 
 
-def test_without_llvmlite_everything_takes_the_plain_loop():
-    program = """
-import sys; sys.modules["llvmlite"] = None
+NO_COMPILER = {
+    "llvmlite is not installed": 'sys.modules["llvmlite"] = None',
+    "llvmlite is 0.44.0": 'import llvmlite; llvmlite.__version__ = "0.44.0"',
+    "does not let llvmlite run code": (
+        "import llvmlite.binding as llvm; llvm.check_jit_execution = lambda: os.close(-1)"
+    ),
+}
+
+
+@pytest.mark.parametrize("cause", NO_COMPILER)
+def test_without_a_compiler_everything_takes_the_plain_loop(cause):
+    program = f"""
+import os, sys; {NO_COMPILER[cause]}
 import numpy as np, minigrad as mg
 from minigrad.models import LSTM
+mg.compiler.llvm.target.Loaded = mg.compiler.llvm.target._load_for_good = None
 lstm = LSTM(3, 128)
 y, _ = lstm(np.ones((4, 64, 3)))
 mg.cross_entropy(y, np.zeros((4, 64), int)).backward()
@@ -312,4 +323,4 @@ print(y.shape)
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.stdout == "(4, 64, 128)\n", done.stderr
-    assert "llvmlite is not installed" in done.stderr
+    assert cause in done.stderr
