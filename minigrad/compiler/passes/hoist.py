@@ -51,6 +51,7 @@ def _split(scan: ScanSpec) -> tuple[Program, ScanSpec]:
     rest = replace(step, instructions=tuple(inside))
     shared = sorted(fixed & rest.slots_read)
     before = Program(step.specs, (*constants,), (*outside,), (*by_row, *shared))
-    flags = (*[True] * len(by_row), *[False] * len(shared), *scan.by_row[len(constants) :])
+    totals = scan.by_row[len(constants) :] or [False] * scan.totals
+    flags = (*[True] * len(by_row), *[False] * len(shared), *totals)
     rest = replace(rest, inputs=(*states, *xs, *before.outputs))
     return pruned(before), scan._replace(step=pruned(rest), by_row=flags)
