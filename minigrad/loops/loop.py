@@ -33,8 +33,8 @@ class Loop:
 
     nodes: list[Node]
     records: list[StepRecord]
-    first: Sequence[Value]  # the states before the first step, and after the last
-    final: Sequence[Tensor]
+    first: Sequence[Value]  # the states before the first step
+    final: Sequence[Tensor]  # and after the last; here and in `records`, a running total is none
     sequences: Sequence[tuple[Value, int] | None]  # what each x is a slice of, and the axis
     steps: int
     reverse: bool

@@ -141,7 +141,7 @@ class Timeline:
         return found
 
     def _unnamed(self, part: int) -> str:
-        return f"state[{part}]" if len(self._loop.first) > 1 else "state"
+        return f"state[{part}]" if len(self._loop.final) > 1 else "state"
 
     def _tabulate(self, read: Callable[[Tensor], Array]) -> dict[str, Array]:
         return _Named(

@@ -20,6 +20,7 @@ from minigrad.tracing.tracer import Direct
 
 MANY = 16  # a stretch with this many steps is rolled before one with fewer that holds it
 MOST_ALIKE = 8  # a step may be so many parts with the same ops, as stacked cells are
+LOOP_COST = 4  # in periods; so one loop with an unrolled inner one beats many inner loops
 
 Column = tuple[int, ...]  # a slot of the program for each step
 Link = tuple[int, int] | None  # how far before its step an operand is made, and as which result
@@ -113,15 +114,16 @@ class _Finder:
         self.names = dict(program.names)
 
     def best(self, start: int, stop: int, shortest: int) -> list[Run]:
-        """The runs in a stretch that save the most instructions, with the fewest states."""
+        """The runs that shorten a stretch the most, and then have the fewest states."""
 
-        def worth(found: list[Run]) -> tuple[int, int]:
+        def worth(found: list[Run]) -> tuple[bool, int, int]:
             saved = sum((run.stop - run.start) // run.steps * (run.steps - 1) for run in found)
-            return saved, -sum(run.scan.states for run in found)
+            cost = LOOP_COST * shortest * (len(found) - 1)
+            return bool(found), saved - cost, -sum(run.scan.states for run in found)
 
         best: list[Run] = []
         for period in range(shortest, shortest * MOST_ALIKE + 1, shortest):
-            if worth(best)[0] > stop - start - period:
+            if best and worth(best)[1] > stop - start - period:
                 break
             for first in dict.fromkeys([start + (stop - start) % period, start]):
                 best = max(best, [*self._along(first, stop, period)], key=worth)

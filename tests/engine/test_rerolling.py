@@ -103,6 +103,7 @@ WRITTEN = {
         "scan scan",
     ),
     "a head": (lambda h, xs: [mg.stack([y @ U for y in states(h, xs)])], "scan scan"),
+    "inner loop": (lambda h, xs: states(h, xs, lambda h, x: states(h, [x] * 6)[-1])[-1:], "scan"),
     "two cells": (two_cells, "scan"),
     "odd first": (odd_first, "index tanh index scan stack concat"),
 }

@@ -277,7 +277,7 @@ def test_a_loop_by_hand_has_the_timeline_of_its_scan(kind, steps, order):
         state, y = cell.step(state, x)
         loss = loss + (y * y).sum()
     (line,), (expected,) = mg.timelines(loss), mg.timelines((ys * ys).sum())
-    assert (line.steps, line.reverse) == (steps, order < 0)
+    assert (line.steps, line.reverse, line.states) == (steps, order < 0, expected.states)
     for name in expected.values:
         assert_allclose(line.values[name], expected.values[name], atol=1e-12)
         assert_allclose(line.gradients[name], expected.gradients[name], atol=1e-12)

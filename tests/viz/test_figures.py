@@ -75,6 +75,18 @@ def by_hand_on_arrays():
     return [W_o @ S for S in outputs]
 
 
+def by_hand_with_a_head_after():
+    W, V, states = weight(3, 3), weight(3, 3), [ZEROS]
+    for x in mg.tensor(np.ones((30, 2, 3))):
+        states.append(mg.tanh(states[-1] @ W + x))
+    return sum((h @ V).sum() for h in states[1:]) + (W * W).sum()
+
+
+def with_a_gradient_in_its_step():
+    W = weight(3, 3)
+    return mg.scan(lambda h, x: (h - mg.grad(lambda h: (h @ W * x).sum(), h), None), ZEROS, X)
+
+
 def by_hand_both_ways():
     def run(xs):
         W, U, states = weight(3, 3), weight(3, 3), [ZEROS]
@@ -159,6 +171,8 @@ MODELS = {
     "language model": (language_model, "lookup", "cross-entropy", "mean", "L"),
     "encoder": (encoder_and_decoder, "A"),
     "top state": (lambda: Linear(4, 2)(GRU(3, 4, 2)(X)[1][-1]), "result"),
+    "head by hand": (by_hand_with_a_head_after, "27 more", "total"),
+    "gradient": (with_a_gradient_in_its_step, "W"),
     "two by hand": (by_hand_both_ways, "■ concatenation"),
     "learnt state": (by_hand_from_a_learnt_state, "σ"),
     "lookup": (lookup_and_two_inputs, "lookup", "E"),
