@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from minigrad import compiler, ops
+from minigrad import compiler
 from minigrad.backward import backpropagate
 from minigrad.graph import Node, Op
 from minigrad.modes import mode, switched
@@ -46,10 +46,14 @@ class Compiled:
         self._backward: dict[tuple[int, ...], tuple[Pullback, list[int]]] = {}
 
     def outputs(
-        self, inputs: Sequence[Value], values: Sequence[Value], results: tuple[Array, ...]
+        self,
+        inputs: Sequence[Value],
+        values: Sequence[Value],
+        results: tuple[Array, ...],
+        shown: bool = False,
     ) -> list[Tensor]:
-        """The kernel's results as tensors, in the graph if they carry gradients."""
-        if not any(self.tracked):
+        """The kernel's results as tensors, in the graph if they carry gradients or are `shown`."""
+        if not (shown or any(self.tracked)):
             return [*map(wrap, results[: self.count])]
         node = Node(call_op, inputs, values, {"function": self}, results, self.needs_grad)
         return [wrap(results[i], flag, node, i) for i, flag in enumerate(self.tracked)]
@@ -91,7 +95,8 @@ def call(program: Program, inputs: Sequence[Value], stable: int | None = None) -
     stable = len(inputs) if stable is None else stable
     function = compiled(program, tuple(needs_grad) if mode.grad else (), stable)
     try:
-        return function.outputs(inputs, values, function.kernel(values))
+        # Figures and timelines follow a loop even where no gradient does.
+        return function.outputs(inputs, values, function.kernel(values), shown=mode.grad)
     except compiler.Fault:
         pass
     return program(*inputs)  # which raises the error that a user would have got
@@ -115,17 +120,3 @@ def _forward(*inputs: Value, function: Compiled) -> tuple[Array, ...]:
 
 
 call_op = Op("compiled", None, _forward, joint=_rule)
-
-
-def replayed(node: Node) -> list[Tensor]:
-    """A compiled node's outputs, made again op by op from the arrays that it was given.
-
-    Every float in the new graph is tracked, and leads back to the node's inputs.
-    """
-    inputs = [
-        Node(ops.identity, [x], [value], {}, value, [0]).outputs() if isinstance(x, Tensor) else x
-        for x, value in zip(node.inputs, node.values)
-    ]
-    with switched("grad", True), switched("anomaly", False), np.errstate(all="ignore"):
-        outputs: list[Tensor] = node.settings["function"].program(*inputs)
-    return outputs

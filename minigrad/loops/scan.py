@@ -6,6 +6,7 @@ import functools
 import operator
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,9 +22,10 @@ from minigrad.tracing import blame
 from minigrad.tracing.plain_loop import PlainLoop
 from minigrad.tracing.program import Instruction, Program, ScanSpec, Spec
 from minigrad.tracing.requests import differentiate, with_counter
+from minigrad.tracing.rewriting import rewrite
 from minigrad.tracing.rows import without_lengths
 from minigrad.tracing.scans import scan_op
-from minigrad.tracing.tracer import gradients_op, record
+from minigrad.tracing.tracer import gradients_op, record, watch_op
 
 
 class PlainLoopWarning(UserWarning):
@@ -107,7 +109,11 @@ def _pure(step: Program, arguments: int) -> tuple[Program, int]:
     """The step with its gradients written out, and the random counter as a last x if it draws."""
     step, draws = with_counter(step, arguments)
     if any(each.op is gradients_op for each in step.instructions):
-        step = differentiate(without_lengths(step))
+        count, names = len(step.outputs), dict(step.names)  # as outputs, named values are kept
+        step = differentiate(without_lengths(replace(step, outputs=(*step.outputs, *names))))
+        step = rewrite(step, lambda each, operands: operands if each.op is watch_op else None)
+        named = zip(step.outputs[count:], names.values())
+        step = replace(step, outputs=step.outputs[:count], names=tuple(named))
     return step, draws
 
 

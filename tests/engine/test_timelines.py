@@ -307,6 +307,21 @@ def test_steps_by_hand_that_differ_have_no_timeline():
     assert mg.timelines(S) == []
 
 
+def test_a_scan_with_no_weights(either_loop):
+    (line,) = mg.timelines(mg.scan(lambda S, x: (S + x, None), 0.0, np.ones(3))[0])
+    assert_array_equal(line.values["state"], [1, 2, 3])
+
+
+def test_a_step_that_takes_a_gradient_keeps_its_names(either_loop):
+    w = mg.tensor(0.25, True)
+
+    def step(S, _):
+        return (S - mg.grad(lambda S: w * S * S, S).named("slope")).named("S"), None
+
+    (line,) = mg.timelines(mg.scan(step, 8.0, steps=3)[0])
+    assert_array_equal([line.values["slope"], line.values["S"]], [[4, 2, 1], [4, 2, 1]])
+
+
 def test_mistakes_are_explained():
     W = parameter(N, N)
     _, ys = mg.scan(rnn(W), np.ones((2, N)), np.ones((4, 2, N)))

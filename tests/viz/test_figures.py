@@ -271,6 +271,17 @@ def test_a_box_hides_its_inside_and_changes_no_number():
     assert mg.grad(boxed, W).tolist() == mg.grad(run(solver), W).tolist()
 
 
+def test_a_draw_is_one_box_and_an_old_state_as_y_is_not_called_the_new_one():
+    W = weight(3, 3)
+
+    def step(h, x):
+        return (mg.tanh(h @ W + x) + mg.random.normal((2, 3))).named("h"), h
+
+    figure = viz.draw(mg.scan(step, ZEROS, X), most_steps=1)
+    assert texts(figure).count("random") == 1 and "cos" not in texts(figure)
+    assert [len(Drawn(figure).of_kind("input")), texts(figure).count("h")] == [1, 2]
+
+
 def test_an_array_that_is_used_twice_is_one_input():
     A, B = weight(3, 3), weight(3, 3)
     output = mg.scan(lambda h, x: (x[0] * h + x[1], None), ZEROS, (mg.sigmoid(X @ A), X @ B))

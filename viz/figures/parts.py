@@ -124,7 +124,8 @@ def drawable(part: Part) -> Part:
 def passing(kind: str, part: Part) -> Part:
     """A part that takes the value of another as it is."""
     part = drawable(part)
-    return Part(kind, part.shape, part.name, part.at, [part])
+    name = None if part.kind == "state" else part.name  # it is the state of the step before
+    return Part(kind, part.shape, name, part.at, [part])
 
 
 def applied(

@@ -1,4 +1,4 @@
-"""Takes out of a panel what a paper would not draw: changes of shape, and the insides of boxes.
+"""Takes out what a paper would not draw: changes of shape, and what boxes and draws hold.
 
 before   × ← (index[…, None] ← f, reshape ← C)          after   × ← (f, C)
 """
@@ -33,6 +33,8 @@ def tidy(panel: Panel, detail: str) -> None:
                 uses[source] += uses[part] - 1
         elif detail == "gates" and (root := _guarded_root(part)):
             part.op, part.settings, part.inputs = root.op, root.settings, root.inputs[0].inputs[2:]
+        elif detail == "gates" and _is_noise(part) and all(uses[x] == 1 for x in part.wired):
+            part.op, part.settings, part.inputs = "uniform", {}, []
         elif part.op == "multiply" and len(part.wired) == 2:
             outer = all(math.prod(x.shape) < math.prod(part.shape) for x in part.inputs)
             part.settings = {"sign": "⊗"} if outer else {}
@@ -42,6 +44,13 @@ def _is_plumbing(part: Part) -> bool:
     if part.op == "index":
         return all(k in (None, ..., WHOLE) for k in part.settings["key"])
     return part.op in PLUMBING
+
+
+def _is_noise(part: Part) -> bool:
+    """Whether it is made of random numbers and fixed ones alone, as a normal draw or a mask is."""
+    drawn = [x for x in part.inputs if x.op == "uniform" and not x.name]
+    numbers = [x for x in part.inputs if x.kind == "constant" and not x.name and not x.shape]
+    return part.kind == "op" and bool(drawn) and len(drawn + numbers) == len(part.inputs)
 
 
 def _guarded_root(part: Part) -> Part | None:
