@@ -199,6 +199,8 @@ FURTHER_BY_ROW = {
     "defop": lambda p, a, b, n: swish(a, p.weight("g", n)) + swish(b, 2.0),
     "energy": _energy,
     "inner": _inner,
+    "through a scan": lambda p, a, b, n: mg.grad(lambda z: _inner(p, z, b, n).sum(), a) / 2,
+    "of weights": lambda p, a, b, n: a + _inner(p, p.non_leaf, p.weight("b", n), n),
     "inner reversed": lambda p, a, b, n: _inner(p, a, b, n, reverse=True, checkpoint=True),
     "inner ragged": lambda p, a, b, n: _inner(
         p, a.reshape(-1, n), b.reshape(-1, n), n, lengths=_some_lengths(a.reshape(-1, n), 3)

@@ -10,6 +10,11 @@ from minigrad.compiler.statements import Product
 
 N = 4  # the batch and the width alike, so that shapes cannot tell rows from columns
 
+
+def inner(h, W, **options):
+    return mg.scan(lambda s, _: (mg.tanh(s @ W + h), s), h, steps=3, **options)[1]
+
+
 # Each makes a y from the state, the input and a square weight.
 OUTPUTS = {
     "a mean over another axis than the last": lambda h, x, W: mg.stack([h, x], 1).mean(1),
@@ -23,6 +28,9 @@ OUTPUTS = {
     "a product of joined rows": lambda h, x, W: mg.concat([h, x]) @ W,
     "a weight that is also a mask": lambda h, x, W: h * W + x @ W,
     "products that the state does not need": lambda h, x, W: mg.tanh(x @ W) @ W,
+    "a gradient through a scan": lambda h, x, W: mg.grad(lambda w: inner(h, w).sum(), W),
+    "a scan of weights alone": lambda h, x, W: h * inner(W, W, lengths=[3, 0, 2, 1]),
+    "a Hessian": lambda h, x, W: mg.hessian(lambda z: mg.tanh(z * x).sum(), h[0], True),
 }
 
 

@@ -30,7 +30,10 @@ def run_hoisted(scan: ScanSpec, inputs: Sequence[Value], **sizes: Any) -> Value:
 
 @functools.lru_cache(maxsize=512)
 def _split(scan: ScanSpec) -> tuple[Program, ScanSpec]:
-    """In a step for one row, what a row has to itself cannot be computed outside."""
+    """In a step for one row, what a row has to itself cannot be computed outside.
+
+    Nor can an inner scan, which has no rows of its own.
+    """
     step = pruned(scan.step)
     states, xs, constants, _ = scan.given(step.inputs)
     by_row = [slot for slot, own in zip(constants, scan.by_row) if own]
@@ -42,7 +45,7 @@ def _split(scan: ScanSpec) -> tuple[Program, ScanSpec]:
             literals.update(each.outputs)
             outside.append(each)
             inside.append(each)
-        elif all(slot in fixed or slot in literals for slot in each.inputs):
+        elif not each.get("scan") and all(s in fixed or s in literals for s in each.inputs):
             fixed.update(each.outputs)
             outside.append(each)
         else:
