@@ -194,7 +194,7 @@ FURTHER_BY_ROW = {
     "one draw": lambda p, a, b, n: (
         a * mg.random.uniform((), a.dtype) + b * mg.random.bernoulli(0.5, n)
     ),
-    "sampled": lambda p, a, b, n: p.matrix("E", n, n)[mg.random.categorical(a)] + b,
+    "sampled": lambda p, a, b, n: p.matrix("E", n, n)[mg.random.categorical(a > 0)] + b,
     "dropout": lambda p, a, b, n: Dropout(0.3)(a) + b,
     "defop": lambda p, a, b, n: swish(a, p.weight("g", n)) + swish(b, 2.0),
     "energy": _energy,

@@ -61,9 +61,10 @@ def scan(
     body = Body(step, states, state_nesting, x_nesting, lengths)
     loop = PlainLoop(states, sequences, steps, bool(reverse), lengths)
 
+    has_no_rows = lengths is not None and not states + sequences
     if steps == 0:
         results = _no_steps(body, states, sequences)
-    elif mode.trace is None and (mode.eager or mode.anomaly):
+    elif (mode.trace is None and (mode.eager or mode.anomaly)) or has_no_rows:
         results = loop.run(body)
     else:
         results = _trace_and_run(body, loop, lengths, bool(checkpoint))
@@ -97,6 +98,8 @@ def _trace_and_run(
     if draws:
         turns = np.arange(loop.steps)[:: -1 if loop.reverse else 1]
         xs.append(random.reserve(draws * loop.steps) + draws * turns)
+    if not step.outputs:
+        return ()
     spec = ScanSpec(step, len(states), len(xs), 0, loop.reverse, lengths is not None, checkpoint)
     inputs = [*states, *xs, *trace.constants.values(), *[lengths] * spec.ragged]
     if mode.trace is not None:
@@ -169,4 +172,5 @@ def _checked_lengths(given: Any, steps: int, states: list[Tensor], xs: list[Tens
             )
     message = f"a row has length {{}}, but there are {steps} steps; a length is from 0 to {steps}"
     lengths = lengths.astype(np.int64)
-    return ops.require(lengths, (lengths < 0) | (lengths > steps), message)
+    outside = (lengths < 0) | (lengths > steps)
+    return ops.require(lengths, outside, message) if lengths.size else None

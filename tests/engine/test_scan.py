@@ -38,6 +38,17 @@ class TestMeaning:
         state, ys = mg.scan(lambda _, x: (None, x * x), None, [[1.0, 2.0], [3.0, 4.0]])
         assert (state, ys.tolist()) == (None, [[1, 4], [9, 16]])
 
+    def test_nothing_in_or_out(self):
+        assert mg.scan(lambda *_: (None, None), None, steps=2) == (None, None)
+
+    def test_lengths_with_no_state_and_no_input(self):
+        _, ys = mg.scan(lambda *_: (None, np.ones(2)), None, steps=2, lengths=[1, 2])
+        assert ys.tolist() == [[1, 1], [0, 1]]
+
+    def test_lengths_of_no_rows(self):
+        _, ys = mg.scan(running_sum, np.ones((0, 3)), np.ones((2, 0, 3)), lengths=[])
+        assert ys.shape == (2, 0, 3)
+
     def test_tuples_keep_their_arrangement(self):
         Pair = collections.namedtuple("Pair", "low high")
 
