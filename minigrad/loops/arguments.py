@@ -33,21 +33,46 @@ def mapped(function: Callable[[Any], Any], x: Any) -> Any:
     """x, with the function applied to all in it that is no tuple, list or dict."""
     if (items := items_of(x)) is None:
         return function(x)
-    parts = [mapped(function, item) for _, item in items]
+    new = [mapped(function, item) for _, item in items]
     if type(x) is dict:
-        return dict(zip(x, parts))
-    return parts if type(x) is list else tuple.__new__(type(x), parts)
+        return dict(zip(x, new))
+    return new if type(x) is list else tuple.__new__(type(x), new)
+
+
+def calling(
+    function: Callable[..., Any], given: Any, shown: Any, changed: Callable[[], Any]
+) -> Any:
+    """Call a function on `shown`, a `mapped` copy of the `given` arguments and options.
+
+    What it does to a list or a dict in the copy is then done to the caller's own.
+    """
+    pairs = [(own, copy, items_of(copy)) for own, copy in zip(parts(given), parts(shown))]
+    try:
+        return function(*shown[0], **shown[1])
+    finally:
+        owns = {id(copy): own for own, copy, _ in pairs}
+        for own, copy, before in pairs:
+            after = items_of(copy) or []
+            if [(key, id(x)) for key, x in before or ()] != [(key, id(x)) for key, x in after]:
+                changed()
+                items = {key: owns.get(id(x), x) for key, x in after}
+                own.clear()
+                own.update(items) if type(own) is dict else own.extend(items.values())
+
+
+def parts(x: Any) -> Iterator[Any]:
+    """x and all that is in it."""
+    yield x
+    for _, item in items_of(x) or ():
+        yield from parts(item)
 
 
 def leaves(x: Any) -> Iterator[Any]:
-    if (items := items_of(x)) is None:
-        yield x
-    for _, item in items or ():
-        yield from leaves(item)
+    return (part for part in parts(x) if items_of(part) is None)
 
 
 def is_data(x: Any) -> bool:
-    if type(x) in (np.ndarray, np.memmap):
+    if type(x) in (np.ndarray, np.memmap) or isinstance(x, np.number):
         return bool(x.dtype.kind in "biuf" and x.dtype.isnative)
     return isinstance(x, Tensor)
 
@@ -67,7 +92,7 @@ def signature(x: Any) -> Any:
     if isinstance(x, Tensor):
         return x.shape, x.dtype, x.tracked
     if type(x) is np.ndarray or is_data(x):
-        return x.shape, x.dtype
+        return x.shape, x.dtype, type(x)
     if (items := items_of(x)) is not None:
         return type(x), *[(key, signature(item)) for key, item in items]
     return (type(x), repr(x)) if is_value(x) else id(x)
@@ -113,10 +138,8 @@ class Source:
         if is_data(example):
             self.data.append(x)
             is_tensor = isinstance(example, Tensor)
-            kind = f"isinstance({x}, {self.name(Tensor if is_tensor else np.ndarray)})"
-            self.refuse(
-                f"not {kind}" if is_tensor else f"type({x}) is not {self.name(type(example))}"
-            )
+            kind = self.name(Tensor if is_tensor else type(example))
+            self.refuse(f"not isinstance({x}, {kind})" if is_tensor else f"type({x}) is not {kind}")
             array = self.variable(f"{x}._value") if is_tensor else x
             self.refuse(
                 f"{array}.shape != {self.name(example.shape)}",

@@ -15,12 +15,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minigrad import ops
+from minigrad.loops.arguments import is_value, signature
 from minigrad.loops.guards import Guards, Write
 from minigrad.loops.scan import compile_scans
 from minigrad.tensors import Tensor, Value, Watched, as_tensor, shape_of, wrap
 from minigrad.tracing import blame
 from minigrad.tracing.derivatives import reached, tracked_slots
-from minigrad.tracing.program import Instruction, Program
+from minigrad.tracing.program import Instruction, Program, Spec
 from minigrad.tracing.tracer import Direct, Trace, Tracer, watch_op
 
 
@@ -40,18 +41,9 @@ set_grad_op = Direct("set_grad", _set_grad, lambda *_: ())
 
 
 class ArrayArgument(Tensor):
-    """What an array becomes in a traced call. What only an array can do is a reading of it."""
+    """A copy of an array that a traced call is given. The function gets a tracer for it."""
 
     __slots__ = ()
-
-    def __init__(self, array: Value) -> None:
-        self._value, self.tracked, self.node, self.index = np.array(array), False, None, 0
-        self.stored_grad = self.leaf_notes = None
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(np.ndarray, name):
-            raise AttributeError(f"an array has no attribute {name!r}")
-        return getattr(self.numpy(), name)
 
 
 class Effects(NamedTuple):
@@ -76,6 +68,15 @@ class EffectsTrace(Trace):
         self.grads: dict[Tensor, int | None] = {}
         self.writes: list[Write] = []  # the attributes that it has set
         self.flags_before: list[Write] = []
+        self.arrays: dict[int, Value] = {}  # the caller's own, by slot
+
+    def shown(self, given: Value, x: Tensor) -> Value:
+        """What the function gets for an argument, of which x is the tensor."""
+        if given is x:
+            return x
+        if isinstance(given, np.ndarray):
+            self.arrays[self.slot_of(x)] = given
+        return Tracer(self._link, self.slot_of(x), Spec.of(x))
 
     def closed(self) -> list[Value]:
         """The constants that are no arguments."""
@@ -87,13 +88,13 @@ class EffectsTrace(Trace):
         self.flags_before = [old for old, new in zip(before, self.writes) if type(new[2]) is bool]
 
     def outline(self) -> Hashable:
-        """Equal for traces that differ only in their sizes and numbers."""
-        flags = (value for value in self.guards.values() if type(value) is bool)
-        return *(each[0] for each in self.instructions), *flags
+        """Equal for traces that differ only in their sizes."""
+        values = (signature(x) for x in self.guards.values() if is_value(x))
+        return *(each[:2] for each in self.instructions), self.outputs, *values
 
     def unreturnable(self) -> str | None:
         """A result's graph can only lead to the weights as they were before the call."""
-        new = {slot for leaf, slots in self.slots.items() if leaf.tracked for slot in slots[1:]}
+        new = {slots[-1] for leaf, slots in self.slots.items() if leaf.tracked}
         if self._grad and not new.isdisjoint(reached(self.program(), self.outputs)):
             return "it returns what it computed from updated weights; compute that under no_grad"
         return None
@@ -126,6 +127,24 @@ class EffectsTrace(Trace):
         if self.obstacle is not None:
             return None
         return self._grad and slot in tracked_slots(self.program(), self.sources())
+
+    def may_be_array(self, x: Tracer) -> bool:
+        return not x.tracked
+
+    def overwrite(self, x: Tracer, new: Value) -> Value:
+        leaves = [leaf for leaf, slot in (self.old_grads | self.grads).items() if slot == x.slot]
+        if x.slot in self.arrays:
+            self.abandon("it writes into an array that it is given")
+            self.arrays[x.slot][...] = new
+        elif leaves:
+            leaves[0].grad = new
+        elif isinstance(new, Tensor):
+            return new
+        if self.obstacle is None:
+            x.slot = self.grads[leaves[0]] or 0
+        else:
+            x._value = np.array(new, x.numpy().dtype)  # graphs keep the old one
+        return x
 
     def is_source(self, x: Tensor) -> bool:
         return super().is_source(x) or (type(x) is not Tracer and x.node is None)

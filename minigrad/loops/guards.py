@@ -1,21 +1,20 @@
 """What stays live under `jit`, beside the arguments and the values of tensors.
 
-That is the function's own variables, and each attribute of a module or an optimizer that it was
-seen to use. A trace serves for as long as they are what they were.
+That is each attribute of a module or an optimizer that the function was seen to use, and the
+variables of the user's functions that it leads to. A trace serves while they are what they were.
 """
 
 from __future__ import annotations
 
 import dis
 import functools
-import inspect
 import types
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from minigrad.loops.arguments import Source, items_of, leaves, same
-from minigrad.loops.snapshot import contents
+from minigrad.loops.snapshot import contents, is_the_users
 from minigrad.modes import traced
 from minigrad.tensors import Changes, Tensor, Watched
 
@@ -23,7 +22,7 @@ T = TypeVar("T")
 MOST_ITEMS = 256  # in a list or a dict whose items are live too; a longer one is data
 ABSENT = object()
 
-Write = tuple[dict[str, Any], str, Any]  # an object's attributes, a name among them, and its value
+Write = tuple[weakref.ref[Watched], str, Any]  # an object, an attribute's name, and its value
 
 _watchers: list[None] = []
 
@@ -35,8 +34,8 @@ def watching_attributes(run: Callable[[], T]) -> T:
         traced("attribute", thing, name)
         return object.__getattribute__(thing, name)
 
-    try:
-        _watchers.append(None)
+    try:  # around `run` nothing is called, so neither Ctrl-C nor another thread can come between
+        _watchers[:0] = [None]
         Watched.__getattribute__ = noted  # type: ignore[assignment, method-assign]
         return run()
     finally:
@@ -45,13 +44,13 @@ def watching_attributes(run: Callable[[], T]) -> T:
             del Watched.__getattribute__
 
 
-def attributes_of(thing: Watched) -> dict[str, Any]:
-    attributes: dict[str, Any] = object.__getattribute__(thing, "__dict__")
-    return attributes
+def attributes_of(thing: Watched | None) -> dict[str, Any]:
+    return {} if thing is None else object.__getattribute__(thing, "__dict__")
 
 
 def set_attributes(writes: list[Write]) -> None:
-    for own, name, value in writes:
+    for owner, name, value in writes:
+        own = attributes_of(owner())
         own[name] = value
         if value is ABSENT:
             del own[name]
@@ -60,57 +59,81 @@ def set_attributes(writes: list[Write]) -> None:
 
 def python_function(function: Any) -> types.FunctionType | None:
     """The function that a user wrote, behind any decorator, method or module."""
-    function = inspect.unwrap(function)
     if isinstance(function, types.FunctionType):
-        return function
-    for name in "__func__", "func", "forward":
-        if callable(inner := getattr(function, name, None)):
-            return python_function(inner)
-    return None
+        inner = getattr(function, "__wrapped__", None)
+        return (
+            function
+            if inner is None or is_the_users(function.__globals__)
+            else python_function(inner)
+        )
+    if isinstance(function, types.MethodType | staticmethod | classmethod):
+        return python_function(function.__func__)
+    if isinstance(function, functools.partial):
+        return python_function(function.func)
+    method = function.fget if isinstance(function, property) else type(function).__call__
+    return method if isinstance(method, types.FunctionType) else None
 
 
 @functools.lru_cache(maxsize=256)
-def _globals_read(code: types.CodeType) -> set[str]:
-    own = {each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"}
-    return own.union(*(_globals_read(c) for c in code.co_consts if type(c) is types.CodeType))
+def _globals_used(code: types.CodeType) -> set[str]:
+    own = {each.argval for each in dis.get_instructions(code) if "GLOBAL" in each.opname}
+    return own.union(*(_globals_used(c) for c in code.co_consts if type(c) is types.CodeType))
 
 
 class Guards:
     """Made before a function is traced. The trace then adds the attributes."""
 
     def __init__(self, function: types.FunctionType | None) -> None:
-        closure = function.__closure__ if function else None
-        self.cells = [(cell, contents(cell)) for cell in closure or ()]
-        self.globals = function.__globals__ if function else {}
-        names = sorted(_globals_read(function.__code__) & self.globals.keys()) if function else []
-        self.names = {name: self.globals[name] for name in names}
+        self.functions: set[types.FunctionType] = set()
+        self.cells: dict[int, tuple[types.CellType, Any]] = {}
+        self.globals: dict[tuple[int, str], tuple[dict[str, Any], str, Any]] = {}
         # By the owner's id: a reference to it, and what each attribute was when it was first used.
         self.used: dict[int, tuple[weakref.ref[Watched], dict[str, Any]]] = {}
         self.attributes: list[Write] = []
         self.tensors: list[tuple[Tensor, Any]] = []
+        if function is not None:
+            self._add(function)
+
+    def _add(self, function: types.FunctionType) -> None:
+        self.functions.add(function)
+        namespace, values = function.__globals__, []
+        for cell in function.__closure__ or ():
+            values.append(self.cells.setdefault(id(cell), (cell, contents(cell)))[1])
+        for name in sorted(_globals_used(function.__code__) & namespace.keys()):
+            if not isinstance(value := namespace[name], types.ModuleType):
+                self.globals.setdefault((id(namespace), name), (namespace, name, value))
+                values.append(value)
+        for value in values:
+            self._follow(value)
+
+    def _follow(self, value: Any) -> None:
+        function = python_function(value)
+        if function and function not in self.functions and is_the_users(function.__globals__):
+            self._add(function)
 
     def note(self, thing: Watched, name: str) -> None:
         if id(thing) not in self.used or self.used[id(thing)][0]() is not thing:
             self.used[id(thing)] = weakref.ref(thing), {}
         own, seen = attributes_of(thing), self.used[id(thing)][1]
+        if name not in seen:
+            self._follow(own.get(name, getattr(type(thing), name, None)))
         for each in [*own, name] if name == "__dict__" else [name]:
             seen.setdefault(each, _attribute(own, each))
 
     def close(self, tensors: Iterable[Tensor]) -> tuple[list[Write], list[Write]]:
         """End the trace. Return the attributes that it has changed, as they were and are."""
-        alive = ((x, seen) for ref, seen in self.used.values() if (x := ref()) is not None)
-        self.attributes = [(attributes_of(x), *pair) for x, seen in alive for pair in seen.items()]
+        alive = ((owner, seen) for owner, seen in self.used.values() if owner() is not None)
+        self.attributes = [(owner, *pair) for owner, seen in alive for pair in seen.items()]
         self.tensors, self.used = [(x, _facts(x)) for x in tensors], {}
-        old = [
-            (own, name, value)
-            for own, name, value in self.attributes
-            if name != "__dict__" and not same(_attribute(own, name), value)
+        old = [each for each in self.attributes if each[1] != "__dict__" and _has_changed(*each)]
+        return old, [
+            (owner, name, _attribute(attributes_of(owner()), name)) for owner, name, _ in old
         ]
-        return old, [(own, name, _attribute(own, name)) for own, name, _ in old]
 
     def values(self) -> list[Any]:
-        variables = [*(value for _, value in self.cells), *self.names.values()]
-        return variables + [value for _, _, value in self.attributes]
+        return [
+            each[-1] for each in (*self.cells.values(), *self.globals.values(), *self.attributes)
+        ]
 
     def reach(self, x: Tensor) -> bool:
         """Whether the function may have come by x in one of these ways."""
@@ -120,16 +143,16 @@ class Guards:
 
     def hold(self) -> bool:
         """Whether the attributes are the same. They cannot change unless `Changes` counts it."""
-        return all(same(_attribute(own, name), old) for own, name, old in self.attributes) and all(
-            _facts(x) == facts for x, facts in self.tensors
-        )
+        if any(_has_changed(*each) for each in self.attributes):
+            return False
+        return all(_facts(x) == facts for x, facts in self.tensors)
 
     def write(self, source: Source) -> None:
         """Add the checks of what can change at any time."""
-        for cell, value in self.cells:
+        for cell, value in self.cells.values():
             source.expect(f"{source.name(contents)}({source.name(cell)})", value)
-        for name, value in self.names.items():
-            source.expect(f"{source.name(self.globals)}.get({name!r})", value)
+        for namespace, name, value in self.globals.values():
+            source.expect(f"{source.name(namespace)}.get({name!r})", value)
         containers = {id(x): x for x in self.values() if items_of(x) is not None and _is_small(x)}
         for container in containers.values():
             _expect_contents(source, container)
@@ -137,6 +160,10 @@ class Guards:
 
 def _attribute(own: dict[str, Any], name: str) -> Any:
     return len(own) if name == "__dict__" else own.get(name, ABSENT)
+
+
+def _has_changed(owner: weakref.ref[Watched], name: str, old: Any) -> bool:
+    return (thing := owner()) is not None and not same(_attribute(attributes_of(thing), name), old)
 
 
 def _facts(x: Tensor) -> Any:

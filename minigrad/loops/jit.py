@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+import re
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from typing import Any, ParamSpec, TypeVar
 
+import numpy as np
+
 from minigrad import compiler
-from minigrad.loops.arguments import is_data, is_value, leaves, mapped, signature
+from minigrad.loops.arguments import calling, is_data, is_value, leaves, mapped, signature
 from minigrad.loops.audit import difference
 from minigrad.loops.effects import ArrayArgument, EffectsTrace
 from minigrad.loops.guards import Guards, python_function, set_attributes, watching_attributes
@@ -16,13 +19,14 @@ from minigrad.loops.replay import AGAIN, Call, Plain, Replay, Slot
 from minigrad.loops.scan import warn
 from minigrad.loops.snapshot import side_effect_of
 from minigrad.modes import mode
-from minigrad.tensors import Tensor
+from minigrad.tensors import Tensor, Watched
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 MOST_SIGNATURES = 1024
 MOST_TRACES = 8  # for one signature, such as one in training and one in evaluation
+MOST_RETRACES = 32  # in a row, of shapes that have been traced already
 
 
 def jit(function: Callable[P, R]) -> Callable[P, R]:
@@ -61,10 +65,12 @@ class Jit:
     """
 
     def __init__(self, function: Callable[..., Any], trusted: bool = False) -> None:
-        self.function, self.trusted, self.own = function, trusted, python_function(function)
+        self.function, self.trusted = function, trusted
         self.known: dict[Hashable, list[Plain]] = {}  # by signature
         self.last: Plain | None = None
         self.audited: set[Hashable] = set()  # the outlines of traces that have passed
+        self.first_given: dict[Hashable, list[weakref.ref[Tensor] | None]] = {}  # by outline
+        self.misses: list[Hashable] = []  # the shapes of the traces since a call was last served
         self.traces = 0
         self.impure = False
 
@@ -88,30 +94,36 @@ class Jit:
         key = signature((arguments, options)), mode.grad, mode.precision
         known = next((k for k in self.known.get(key, ()) if k.serves(arguments, options)), None)
         if known is not None and known.audited:
-            self.last = known
+            self.last, self.misses = known, []
             return known(arguments, options)
         if obstacle := compiler.obstacle():
-            self._give_up(obstacle)
-            return self.function(*arguments, **options)
-        return self._trace(key, arguments, options, known)
+            self._give_up(f"jit runs functions as plain Python, because {obstacle}")
+        elif self._is_restless(arguments, options):
+            self._give_up(
+                f"{self._subject()} runs as plain Python, because a number or an object that it "
+                "uses is new on every call; pass a number that changes as np.array(number)"
+            )
+        else:
+            return self._trace(key, arguments, options, known)
+        return self.function(*arguments, **options)
+
+    def _is_restless(self, *given: Any) -> bool:
+        if not self.trusted:
+            self.misses.append(tuple(signature(x) for x in leaves(given) if is_data(x)))
+        return len(self.misses) - len({*self.misses}) > MOST_RETRACES
 
     def _trace(self, key: Hashable, arguments: Any, options: Any, earlier: Any) -> Any:
         """Make one call, which ends as a native one or else as plain Python."""
-        shown = mapped(_as_traced, (arguments, options))
-        call = Call(arguments, options, [x for x in leaves(shown) if isinstance(x, Tensor)])
-        trace, self.traces = EffectsTrace(Guards(self.own), call.data), self.traces + 1
-        results = []
-
-        def flat() -> list[Tensor]:
-            for x in leaves(shown):
-                if not (isinstance(x, Tensor) or is_value(x)) and hasattr(x, "__array__"):
-                    trace.abandon(f"it is given a {type(x).__name__}, and not an array of numbers")
-            result = self.function(*shown[0], **shown[1])
-            results.append(mapped(lambda x: Slot if isinstance(x, Tensor) else x, result))
-            return [x for x in leaves(result) if isinstance(x, Tensor)]
+        data = filter(is_data, leaves((arguments, options)))
+        call = Call(
+            arguments, options, [x if isinstance(x, Tensor) else ArrayArgument(x) for x in data]
+        )
+        guards = Guards(None if self.trusted else python_function(self.function))
+        trace, self.traces = EffectsTrace(guards, call.data), self.traces + 1
+        results: list[Any] = []
 
         def run() -> Any:
-            real = watching_attributes(lambda: trace.call(flat))
+            real = watching_attributes(lambda: trace.call(lambda: self._flat(call, trace, results)))
             trace.close()
             set_attributes(trace.flags_before)  # switching a mode on is no side effect
             return real
@@ -129,32 +141,83 @@ class Jit:
         if trace.obstacle is None and (obstacle := impurity or trace.unreturnable()):
             real = trace.run_instead(obstacle)
         if trace.obstacle is not None:
-            self._give_up(trace.obstacle, bool(impurity) or trace.for_inner, trace.for_inner)
-            self._keep(key, Plain(self.function, call, trace.guards), call)
+            message = f"{self._subject()} runs as plain Python, because {trace.obstacle}"
+            self._give_up(None if trace.for_inner else message, bool(impurity) or trace.for_inner)
+            self._keep(key, Plain(self.function, call, guards), call)
         else:
-            replay = Replay(self.function, call, trace, results[0])
-            outline = trace.outline(), *(x for x in leaves(shown) if type(x) is bool)
+            outline = (
+                trace.outline(),
+                *(signature(x) for x in leaves(call[:2]) if is_value(x) and not is_data(x)),
+            )
+            replay = Replay(self.function, call, trace, results[0], self._pinned(outline, call))
             self.audited.update([outline] if earlier else [])
             replay.audited = self.trusted or outline in self.audited
             if (result := replay.run(*replay.data_of(call))) is not AGAIN:
                 self._keep(key, replay, call)
                 return result
+            if replay.audited:  # it can be called again, and may catch the error itself
+                return self.function(*arguments, **options)
             real = trace.run_instead("a check in it fails")
         tensors = iter(real)
         return mapped(lambda x: next(tensors) if x is Slot else x, results[0])
 
-    def _give_up(self, obstacle: str, for_good: bool = True, told: bool = False) -> None:
-        self.impure = for_good and not self.trusted
-        if not (self.trusted or told):
-            name = f"the function {self.own.__name__}" if self.own else "this function"
-            warn(f"{name} runs as plain Python, because {obstacle}")
+    def _flat(self, call: Call, trace: EffectsTrace, results: list[Any]) -> list[Tensor]:
+        """Call the function. Return the tensors of its result, and add the rest to `results`."""
+        given, data = call[:2], iter(call.data)
+        shown = mapped(lambda x: trace.shown(x, next(data)) if is_data(x) else x, given)
+        for x in leaves(given):
+            holds_data = isinstance(x, Collection) or hasattr(x, "__array__")
+            if holds_data and not (is_data(x) or is_value(x) or isinstance(x, Watched)):
+                trace.abandon(f"it is given a {type(x).__name__}, and not an array of numbers")
+                shown = given
+        try:
+            changed = functools.partial(
+                trace.abandon, "it changes a list or a dict that it is given"
+            )
+            result = calling(self.function, given, shown, changed)
+        except Exception as error:
+            trace.abandon("it raises")  # so that what it did before does happen
+            if not self.trusted and re.search("'Tensor' object|item assign|read-only", str(error)):
+                error.add_note("Under jit, arrays act as tensors; np.array(x) gives an array again")
+            raise
+        for x in leaves(result):
+            if not (is_value(x) or isinstance(x, Tensor | np.ndarray | Watched)):
+                trace.abandon(
+                    f"it returns a {type(x).__name__}, and not tensors in a tuple or a dict"
+                )
+        results.append(mapped(lambda x: Slot if isinstance(x, Tensor) else x, result))
+        return [x for x in leaves(result) if isinstance(x, Tensor)]
+
+    def _pinned(self, outline: Hashable, call: Call) -> set[Tensor]:
+        """The tensors given that have been the same ones in each trace with this outline.
+
+        The function may also have come by them in some other way, and a trace cannot tell.
+        """
+        if self.trusted:
+            return set()
+        first = self.first_given.setdefault(outline, [*map(weakref.ref, call.data)])
+        first[:] = [old if old and old() is x else None for old, x in zip(first, call.data)]
+        return {x for old, x in zip(first, call.data) if old and type(x) is not ArrayArgument}
+
+    def _subject(self) -> str:
+        name = getattr(self.function, "__name__", None)
+        return f"the function {name}" if name else "this function"
+
+    def _give_up(self, message: str | None, for_good: bool = True) -> None:
+        """There is no message if a scan in the function has given its own."""
+        if not self.trusted:
+            self.impure = for_good
+            if message:
+                warn(message)
 
     def _keep(self, key: Hashable, known: Plain, call: Call) -> None:
         """The key may hold the ids of objects, so it goes when any of them does."""
+        if len(self.first_given) > MOST_SIGNATURES:
+            self.first_given, self.audited = {}, set()
         if key not in self.known and len(self.known) >= MOST_SIGNATURES:
             self.known.pop(next(iter(self.known)), None)
         self.known[key] = [known, *self.known.get(key, ())][:MOST_TRACES]
-        self.last = known if known.audited else None
+        self.last = None
 
         def drop(_: object) -> None:
             self.known.pop(key, None)
@@ -163,7 +226,3 @@ class Jit:
         for x in leaves(call[:2]):
             if not (is_data(x) or is_value(x)):
                 known.objects.append(weakref.ref(x, drop) if type(x).__weakrefoffset__ else x)
-
-
-def _as_traced(x: Any) -> Any:
-    return ArrayArgument(x) if is_data(x) and not isinstance(x, Tensor) else x

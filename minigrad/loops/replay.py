@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from minigrad.loops.effects import ArrayArgument, EffectsTrace
 from minigrad.loops.guards import Guards, set_attributes
 from minigrad.modes import mode
 from minigrad.tensors import NUMBERS, Array, Changes, Tensor, Value, wrap
+from minigrad.tracing.derivatives import reached
 from minigrad.tracing.requests import with_counter
 from minigrad.tracing.tracer import gradients_op
 
@@ -29,7 +31,7 @@ class Slot:
 
 
 class Call(NamedTuple):
-    """`data` has the tensors that the arguments' tensors and arrays were to the function."""
+    """`data` has a tensor for each tensor and array in the arguments."""
 
     arguments: tuple[Any, ...]
     options: dict[str, Any]
@@ -50,9 +52,10 @@ class Plain:
         source.expect(f"{switches}.grad", mode.grad)
         source.expect(f"{switches}.precision", mode.precision)
         source.expect_arguments("arguments", call.arguments)
-        source.expect_arguments("options", call.options) if call.options else source.refuse(
-            "options"
-        )
+        if call.options:
+            source.expect_arguments("options", call.options)
+        else:
+            source.refuse("options")
         guards.write(source)
         self.match = source.returning("True")
 
@@ -83,13 +86,21 @@ class Bound(NamedTuple):
 
 
 class Replay(Plain):
-    """The program's inputs are the arguments, old gradients, the random counter, and constants."""
+    """The program's inputs are the arguments, old gradients, the random counter, and constants.
+
+    It serves only calls that have the `pinned` tensors where this one has them.
+    """
 
     audited = False
     bound: Bound | None = None
 
     def __init__(
-        self, function: Callable[..., Any], call: Call, trace: EffectsTrace, result: Any
+        self,
+        function: Callable[..., Any],
+        call: Call,
+        trace: EffectsTrace,
+        result: Any,
+        pinned: set[Tensor],
     ) -> None:
         super().__init__(function, call, trace.guards)
         self.traced, self.writes = trace.program(), trace.writes
@@ -103,15 +114,20 @@ class Replay(Plain):
         first += bool(self.draws)
 
         inputs = [*data, *[None] * (first - own), *self.constants]
+        behind = reached(program, trace.outputs) if mode.grad else set()
         needs_grad = tuple(
-            i for i, x in enumerate(inputs) if mode.grad and getattr(x, "tracked", False)
+            i
+            for i, (x, slot) in enumerate(zip(inputs, program.inputs))
+            if slot in behind and getattr(x, "tracked", False)
         )
+        # The result's node must not keep the graph behind a state that the function has detached.
+        self.cut = [x.tracked and i not in needs_grad for i, x in enumerate(data)]
         learns = any(each.op is gradients_op for each in program.instructions)
         stable = len(inputs) if self.effects.assigned else first
         self.compiled = compiled(program, needs_grad, stable, len(trace.outputs))
         self.has_graph = any(self.compiled.tracked)
         self.has_effects = any(self.effects[2:]) or bool(self.writes)
-        self._write_match(call, learns)
+        self._write_match(call, learns, pinned)
 
         source, results = Source("results"), iter(range(len(trace.outputs)))
 
@@ -122,28 +138,27 @@ class Replay(Plain):
 
         self.build = source.returning(source.built(result, leaf))
 
-    def _write_match(self, call: Call, learns: bool) -> None:
+    def _write_match(self, call: Call, learns: bool, pinned: set[Tensor]) -> None:
         """Add which arguments must be the very tensors that they were, and which must not be."""
         source, effects = self.source, self.effects
         changed = {x for part in effects for x in part}
         closed_over = source.name({*map(id, self.constants), *map(id, changed)})
         variables: dict[Tensor, str] = {}
         for name, x in zip(source.data, call.data):
-            is_plain_leaf = x.node is None and not (x.leaf_notes and x.leaf_notes.hooks)
             if x in variables:
                 source.refuse(f"{name} is not {variables[x]}")
-            elif (
-                x in changed or self.guards.reach(x) or (learns and x.tracked and not is_plain_leaf)
-            ):
-                source.refuse(f"{name} is not {source.name(x)}")
-            elif type(x) is Tensor and (learns or changed):
+            elif x in changed or x in pinned or self.guards.reach(x):
+                source.refuse(f"{name} is not {source.name(weakref.ref(x))}()")
+            elif type(x) is not ArrayArgument and (learns or changed):
+                # If it is a plain leaf, a gradient may have stopped there, and must again.
+                is_end = x.tracked and not (x.node or (x.leaf_notes and x.leaf_notes.hooks))
                 tracked = [f"{name} is {other}" for y, other in variables.items() if y.tracked]
                 unlike = [
                     *tracked,
                     f"{name}.node",
                     f"{name}.leaf_notes and {name}.leaf_notes.hooks",
                 ]
-                source.refuse(f"id({name}) in {closed_over}", *unlike * x.tracked)
+                source.refuse(f"id({name}) in {closed_over}", *unlike * is_end)
             variables.setdefault(x, name)
         for x in effects.accumulated + effects.empty:
             source.refuse(f"{source.name(x)}.stored_grad is {'not ' * (x in {*effects.empty})}None")
@@ -151,7 +166,9 @@ class Replay(Plain):
         # A node keeps its inputs, so it needs a copy of an array. Native code only reads them.
         dense, copied = source.name(np.ascontiguousarray), source.name(np.array)
         arrays, tensors = [], []
-        for x, name in variables.items():
+        for (x, name), is_cut in zip(variables.items(), self.cut):
+            if is_cut and self.has_graph:
+                name = source.variable(f"{source.name(wrap)}({name}._value)")
             if isinstance(x, ArrayArgument) and self.has_graph:
                 name = source.variable(f"{source.name(wrap)}({copied}({name}, order='C'))")
             is_tensor = self.has_graph or not isinstance(x, ArrayArgument)
@@ -161,7 +178,9 @@ class Replay(Plain):
 
     def data_of(self, call: Call) -> tuple[list[Array], list[Tensor]]:
         """What `match` would give, had the traced call changed nothing that it checks."""
-        data = [*dict.fromkeys(call.data)]
+        data = [
+            wrap(x._value) if is_cut else x for x, is_cut in zip(dict.fromkeys(call.data), self.cut)
+        ]
         return [np.ascontiguousarray(x._value) for x in data], data
 
     def __call__(self, arguments: Any, options: Any) -> Any:

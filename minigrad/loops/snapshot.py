@@ -141,7 +141,7 @@ class Snapshot:
             self._function(name, thing)
         elif issubclass(kind, type):
             for base in thing.__mro__:
-                if _is_the_users(_home(base)):
+                if is_the_users(_home(base)):
                     self._mentioned.update(filter(_is_operator, vars(base)))
                     self._namespace(base, vars(base))
         elif issubclass(kind, types.ModuleType):
@@ -152,21 +152,22 @@ class Snapshot:
                 ]
         else:
             name, attributes = _DRAWS if issubclass(kind, _GENERATORS) else name, _attributes(thing)
-            own = name is not _DRAWS and bool(attributes) and _is_the_users(_home(kind))
+            own = name is not _DRAWS and bool(attributes) and is_the_users(_home(kind))
+            state = _state(thing)  # first, because it gives a generator a link to its frame
             parts = [part for part in gc.get_referents(thing) if part is not attributes]
             if own and self._set_aside is not None:
                 self._namespace(thing, attributes)
                 self._set_aside += attributes.items()
             else:
                 self.things += [(key if own else name, part) for key, part in attributes.items()]
-            self.things += [(name, part) for part in (kind, *parts, *_state(thing))]
+            self.things += [(name, part) for part in (kind, *parts, *state)]
             return len(parts), len(attributes), _checksum(thing)
         return id(thing)
 
     def _function(self, name: str, function: types.FunctionType) -> None:
         code = function.__code__
         self.things += zip(code.co_freevars, map(contents, function.__closure__ or ()))
-        if _is_the_users(function.__globals__):
+        if is_the_users(function.__globals__):
             extras = function.__defaults__, function.__kwdefaults__, function.__dict__
             self.things += [(name, each) for each in extras]
             self._mentioned |= names_in(code)
@@ -193,7 +194,7 @@ def _is_ours(module: Mapping[str, Any]) -> bool:
     return _is_minigrad(module) or str(module.get("__name__")).startswith("numpy.")
 
 
-def _is_the_users(module: Mapping[str, Any]) -> bool:
+def is_the_users(module: Mapping[str, Any]) -> bool:
     """A library's caches are no side effect. A module that imports minigrad is no such library."""
     if _is_minigrad(module) or module.get("__name__") in sys.builtin_module_names:
         return False

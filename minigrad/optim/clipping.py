@@ -8,7 +8,7 @@ from minigrad import ops
 from minigrad.loops.jit import trusted
 from minigrad.modes import mode
 from minigrad.optim.parameters import distinct
-from minigrad.tensors import Tensor, Value, as_tensor, tensor
+from minigrad.tensors import Shape, Tensor, Value, as_tensor, tensor
 
 
 @np.errstate(all="ignore")
@@ -22,35 +22,40 @@ def clip_grad_norm(parameters: Tensor | Iterable[Tensor], max_norm: float) -> fl
     >>> clip_grad_norm([w], 1.0), w.grad
     (5.0, array([0.6, 0.8]))
     """
-    norm = _clip_norm(_checked(parameters, max_norm), np.array(max_norm, float))
-    return norm if mode.trace is not None else float(norm)  # type: ignore[return-value]
+    gradients = _gradients(parameters, max_norm)
+    norm, scaled = _scaled([(p.name, g) for p, g in gradients.items()], np.array(max_norm, float))
+    if mode.trace is not None:
+        for p, g in zip(gradients, scaled):
+            p.grad = g
+        return norm  # type: ignore[return-value]
+    for p, g in zip(gradients, scaled):
+        p.stored_grad = g._value  # nothing else holds it, so it needs no copy
+    return float(norm)
 
 
 @trusted
-def _clip_norm(parameters: list[Tensor], max_norm: Value) -> Tensor:
-    gradients = _gradients(parameters)
-    norm = _norm(ops.stack([_finite(p, _norm(g)) for p, g in gradients] or [tensor(0.0)]))
+def _scaled(
+    gradients: list[tuple[str | None, Value]], max_norm: Value
+) -> tuple[Tensor, list[Tensor]]:
+    """It is not given the parameters, because its traces would keep them alive."""
+    norms = [_finite(_norm(as_tensor(g)), name, g.shape) for name, g in gradients]
+    norm = _norm(ops.stack(norms or [tensor(0.0)]))
     factor = ops.where(norm > max_norm, max_norm / ops.where(norm > 0, norm, 1), 1)
-    for p, g in gradients:
-        p.grad = g * factor  # in float64, since the factor may be too small for float32
-    return norm
+    # In float64, since the factor may be too small for float32.
+    return norm, [ops.astype(g * factor, g.dtype) for _, g in gradients]
 
 
 def clip_grad_value(parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
     """Hold each element of each gradient within ±`clip_value`."""
-    checked = [(p, _finite(p, g)) for p, g in _gradients(_checked(parameters, clip_value))]
-    for p, g in checked:
+    gradients = _gradients(parameters, clip_value).items()
+    for p, g in [(p, _finite(as_tensor(g), p.name, p.shape)) for p, g in gradients]:
         p.grad = ops.clip(g, -clip_value, clip_value)
 
 
-def _checked(parameters: Tensor | Iterable[Tensor], limit: float) -> list[Tensor]:
+def _gradients(parameters: Tensor | Iterable[Tensor], limit: float) -> dict[Tensor, Value]:
     if not limit >= 0:
         raise ValueError(f"the limit for clipping must be 0 or more, not {limit!r}")
-    return distinct(parameters)
-
-
-def _gradients(parameters: list[Tensor]) -> list[tuple[Tensor, Value]]:
-    return [(p, as_tensor(g)) for p in parameters if (g := p.grad) is not None]
+    return {p: g for p in distinct(parameters) if (g := p.grad) is not None}
 
 
 def _norm(g: Value) -> Tensor:
@@ -63,10 +68,10 @@ def _norm(g: Value) -> Tensor:
     return as_tensor(unit * ops.sqrt(ops.sum(wide * wide)))
 
 
-def _finite(parameter: Tensor, x: Value) -> Value:
-    name = parameter.describe().replace("{", "{{").replace("}", "}}")
+def _finite(x: Value, name: str | None, shape: Shape) -> Value:
+    subject = repr(name).replace("{", "{{").replace("}", "}}") if name else "a tensor"
     message = (
-        f"the gradient of {name} holds NaN or infinity, which clipping cannot mend; lower the "
-        "learning rate, or find its source with mg.detect_anomaly()"
+        f"the gradient of {subject} of shape {shape} holds NaN or infinity, which clipping cannot "
+        "mend; lower the learning rate, or find its source with mg.detect_anomaly()"
     )
     return ops.require(x, ~(ops.abs(x) < np.inf), message, FloatingPointError)

@@ -24,6 +24,8 @@ from minigrad.tensors import NUMBERS, Shape, Tensor, Value, as_tensor
 from minigrad.tracing import blame, custom
 from minigrad.tracing.program import Instruction, Program, Rewriter, Spec
 
+_ONLY_OF_ARRAYS = {name for name in {*dir(np.ndarray)} - {*dir(Tensor)} if name[0] != "_"}
+
 
 class CannotTrace(Exception):
     """A function did something that only real values allow. The message says what."""
@@ -72,6 +74,10 @@ class Link:
         self.trace = trace
 
 
+def _in_place(op: Any) -> Any:
+    return lambda x, other: x.link.trace.overwrite(x, op(x, other))
+
+
 class Tracer(Tensor):
     """A tensor that has a shape and a dtype, and gets the rest only if it is asked for it."""
 
@@ -96,10 +102,21 @@ class Tracer(Tensor):
         self.link.trace.names[self.slot] = name
         return self
 
+    # Under `jit` it may stand for an array, such as an argument or a `.grad`, and those can change.
+    __iadd__, __isub__, __imul__ = map(_in_place, (ops.add, ops.subtract, ops.multiply))
+    __itruediv__, __ipow__, __imod__ = map(_in_place, (ops.divide, ops.power, ops.remainder))
+
+    def __setitem__(self, key: Any, value: Value) -> None:  # type: ignore[override]
+        array: Any = self.numpy().copy() if self.link.trace.may_be_array(self) else super()
+        array.__setitem__(key, value)
+        self.link.trace.overwrite(self, array)
+
     def __getattr__(self, name: str) -> Any:  # Python calls this for a slot that is still empty
+        trace = self.link.trace
+        if name in _ONLY_OF_ARRAYS and trace.may_be_array(self):
+            return getattr(self.numpy(), name)
         if name not in Tensor.__slots__:
             return object.__getattribute__(self, name)
-        trace = self.link.trace
         if name == "tracked" and (known := trace.is_tracked(self.slot)) is not None:
             return known
         what = "the value" if name == "_value" else "the graph"
@@ -246,6 +263,13 @@ class Trace:
     def is_tracked(self, slot: int) -> bool | None:
         """Whether a slot requires a gradient, if that is known. In a step it changes with time."""
         return None
+
+    def may_be_array(self, x: Tracer) -> bool:
+        return False
+
+    def overwrite(self, x: Tracer, new: Value) -> Value:
+        """The result of `x += ...`. A tensor never changes, so that only rebinds the name."""
+        return new
 
     # What the engine's methods do under a trace. NotImplemented lets them run as usual.
 

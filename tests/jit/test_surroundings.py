@@ -1,0 +1,153 @@
+"""jit among threads, interrupts, the collector, and the tools that read a graph."""
+
+import contextlib
+import gc
+import sys
+import tracemalloc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_equal
+
+import minigrad as mg
+from minigrad import compiler, viz
+from minigrad.models import RNN
+from minigrad.modes import mode
+from minigrad.tensors import Watched
+
+X = np.random.default_rng(0).normal(size=(3, 2, 2))
+
+
+def make():
+    layer = RNN(2, 3, dtype=float)
+    return layer, mg.optim.SGD(layer.parameters(), lr=0.1)
+
+
+def loss_of(layer, x):
+    return (layer(x)[0] ** 2).mean()
+
+
+def update(layer, optimizer, x):
+    optimizer.zero_grad()
+    loss_of(layer, x).backward()
+    mg.optim.clip_grad_norm(optimizer.parameters, 1.0)
+    optimizer.step()
+
+
+def test_timelines_and_figures_see_through_it():
+    layer, jitted = make()[0], mg.jit(loss_of)
+    with mg.eager():
+        (expected,) = mg.timelines(plain := loss_of(layer, X))
+    for _ in range(3):
+        (line,) = mg.timelines(loss := jitted(layer, X))
+        assert_allclose(line.values["S"], expected.values["S"])
+        assert_allclose(line.gradients["S"], expected.gradients["S"])
+    assert viz.equations(loss).latex == viz.equations(plain).latex
+    assert viz.draw(loss).source == viz.draw(plain).source
+
+
+def test_threads_share_a_function():
+    def train(function, pair):
+        for steps in 3, 3, 3, 2, 3:
+            function(*pair, X[:steps])
+        return pair[0].cells[0].W_s.numpy()
+
+    found, jitted = [], mg.jit(update)
+    for function in jitted, mg.eager()(update):
+        mg.manual_seed(0)
+        with ThreadPoolExecutor(4) as pool:
+            found.append([*pool.map(train, [function] * 4, [make() for _ in range(4)])])
+    assert_allclose(*found)
+    assert "__getattribute__" not in vars(Watched)
+
+
+@pytest.mark.parametrize("decorator", [mg.jit, lambda f: f])
+def test_a_dropped_model_is_freed(decorator):
+    function, (layer, optimizer) = decorator(update), make()
+    layer.optimizer, optimizer.layer = optimizer, layer
+    for _ in range(4):
+        function(layer, optimizer, x := mg.tensor(X))
+    references = [*map(weakref.ref, [layer, optimizer, x, *layer.parameters()])]
+    del layer, optimizer, x
+    gc.collect()
+    gc.collect()
+    assert [each() for each in references] == [None] * len(references)
+
+
+def test_memory_is_flat_in_training_and_in_streaming():
+    (layer, optimizer), jitted = make(), mg.jit(update)
+    stream, state = mg.jit(mg.no_grad()(layer)), None
+
+    def run(calls):
+        nonlocal state
+        for i in range(calls):
+            jitted(layer, optimizer, X[: 2 + i % 2])
+            _, state = stream(X[:1], state)
+        gc.collect()  # which also empties Python's lists of free tuples
+        return tracemalloc.get_traced_memory()[0]
+
+    run(10)
+    tracemalloc.start()
+    try:
+        early, late = run(100), run(500)
+    finally:
+        tracemalloc.stop()
+    assert late - early < 10_000
+
+
+def interrupted(function, at):
+    """Whether Ctrl-C came, as it would at the start of the function's `at`th call of another."""
+    count = 0
+
+    def watch(frame, event, _):
+        nonlocal count
+        if "minigrad" in frame.f_code.co_filename and (count := count + 1) == at:
+            raise KeyboardInterrupt
+
+    try:
+        sys.settrace(watch)
+        function()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(None)
+    return False
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_during_tracing_changes_nothing(monkeypatch):
+    class Traced(BaseException):
+        pass
+
+    def stop(*_):
+        raise Traced
+
+    (layer, optimizer), rng = make(), np.random.default_rng(0)
+    before, stops = layer.state_dict(), 0
+    with monkeypatch.context() as patch:
+        patch.setattr("minigrad.loops.replay.Replay.run", stop)
+        for at in rng.integers(1, 6000, 25):
+            jitted = mg.jit(update)
+            with contextlib.suppress(Traced):
+                stops += interrupted(lambda f=jitted: f(layer, optimizer, X), at)
+            assert_equal(layer.state_dict(), before)
+            assert all(p.grad is None for p in layer.parameters())
+            assert mode.trace is None and mode.grad and gc.isenabled()
+            assert "__getattribute__" not in vars(Watched)
+    jitted(layer, optimizer, X)
+    assert stops > 15 and optimizer.counts.tolist() == [1, 1, 1]
+
+
+def test_without_a_compiler_it_warns_once(monkeypatch):
+    monkeypatch.setattr(compiler, "obstacle", lambda: "llvmlite is missing")
+    double = mg.jit(lambda x: x * 2)
+    with pytest.warns(mg.PlainLoopWarning, match="llvmlite is missing") as heard:
+        assert [double(mg.tensor(i)).item() for i in range(3)] == [0, 2, 4]
+    assert len(heard) == 1
+
+
+def test_what_only_an_array_can_do_is_explained():
+    with pytest.raises(AttributeError, match=r"np.array\(x\) gives an array"):
+        mg.jit(lambda x: (x * float(x.max())).round())(X)
