@@ -15,9 +15,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minigrad import ops
+from minigrad.graph import Op
 from minigrad.loops.arguments import is_value, signature
 from minigrad.loops.guards import Guards, Write
 from minigrad.loops.scan import compile_scans
+from minigrad.modes import mode
 from minigrad.tensors import Tensor, Value, Watched, as_tensor, shape_of, wrap
 from minigrad.tracing import blame
 from minigrad.tracing.derivatives import reached, tracked_slots
@@ -127,6 +129,12 @@ class EffectsTrace(Trace):
         if self.obstacle is not None:
             return None
         return self._grad and slot in tracked_slots(self.program(), self.sources())
+
+    def record(self, op: Op, inputs: Sequence[Value], settings: dict[str, Any]) -> Value:
+        if not mode.anomaly:
+            return super().record(op, inputs, settings)
+        self.abandon("it uses detect_anomaly()")
+        return op(*inputs, **settings)
 
     def may_be_array(self, x: Tracer) -> bool:
         return not x.tracked

@@ -6,12 +6,15 @@ variables of the user's functions that it leads to. A trace serves while they ar
 
 from __future__ import annotations
 
+import dataclasses
 import dis
 import functools
 import types
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
+
+import numpy as np
 
 from minigrad.loops.arguments import Source, items_of, leaves, same
 from minigrad.loops.snapshot import contents, is_the_users
@@ -20,6 +23,7 @@ from minigrad.tensors import Changes, Tensor, Watched
 
 T = TypeVar("T")
 MOST_ITEMS = 256  # in a list or a dict whose items are live too; a longer one is data
+MOST_BYTES = 4096  # likewise, in an array
 ABSENT = object()
 
 Write = tuple[weakref.ref[Watched], str, Any]  # an object, an attribute's name, and its value
@@ -83,7 +87,8 @@ def _globals_used(code: types.CodeType) -> set[str]:
 class Guards:
     """Made before a function is traced. The trace then adds the attributes."""
 
-    def __init__(self, function: types.FunctionType | None) -> None:
+    def __init__(self, function: types.FunctionType | None, given: Iterable[Any]) -> None:
+        self.records = [vars(x) for x in given if _is_record(x)]
         self.functions: set[types.FunctionType] = set()
         self.cells: dict[int, tuple[types.CellType, Any]] = {}
         self.globals: dict[tuple[int, str], tuple[dict[str, Any], str, Any]] = {}
@@ -153,9 +158,8 @@ class Guards:
             source.expect(f"{source.name(contents)}({source.name(cell)})", value)
         for namespace, name, value in self.globals.values():
             source.expect(f"{source.name(namespace)}.get({name!r})", value)
-        containers = {id(x): x for x in self.values() if items_of(x) is not None and _is_small(x)}
-        for container in containers.values():
-            _expect_contents(source, container)
+        for value in {id(x): x for x in self.values() + self.records if _is_small(x)}.values():
+            _expect_contents(source, value)
 
 
 def _attribute(own: dict[str, Any], name: str) -> Any:
@@ -177,10 +181,16 @@ def _is_small(x: Any, depth: int = 3) -> bool:
     return fits and all(_is_small(item, depth - 1) for _, item in items_of(x) or ())
 
 
-def _expect_contents(source: Source, container: Any) -> None:
-    if not isinstance(container, tuple):
-        for variable, item in source.expect_items(source.name(container), container):
+def _is_record(x: Any) -> bool:
+    is_plain = hasattr(x, "__dict__") and not isinstance(x, type | Watched)
+    return is_plain and (dataclasses.is_dataclass(x) or type(x) is types.SimpleNamespace)
+
+
+def _expect_contents(source: Source, x: Any) -> None:
+    if type(x) is np.ndarray and x.flags.writeable and x.nbytes <= MOST_BYTES:
+        source.refuse(f"{source.name(x)}.tobytes() != {source.name(x.tobytes())}")
+    elif type(x) in (list, dict):
+        for variable, item in source.expect_items(source.name(x), x):
             source.expect(variable, item)
-    for _, item in items_of(container) or ():
-        if items_of(item) is not None:
-            _expect_contents(source, item)
+    for _, item in items_of(x) or ():
+        _expect_contents(source, item)

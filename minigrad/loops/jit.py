@@ -12,7 +12,6 @@ import numpy as np
 
 from minigrad import compiler
 from minigrad.loops.arguments import calling, is_data, is_value, leaves, mapped, signature
-from minigrad.loops.audit import difference
 from minigrad.loops.effects import ArrayArgument, EffectsTrace
 from minigrad.loops.guards import Guards, python_function, set_attributes, watching_attributes
 from minigrad.loops.replay import AGAIN, Call, Plain, Replay, Slot
@@ -118,7 +117,7 @@ class Jit:
         call = Call(
             arguments, options, [x if isinstance(x, Tensor) else ArrayArgument(x) for x in data]
         )
-        guards = Guards(None if self.trusted else python_function(self.function))
+        guards = Guards(None if self.trusted else python_function(self.function), leaves(call[:2]))
         trace, self.traces = EffectsTrace(guards, call.data), self.traces + 1
         results: list[Any] = []
 
@@ -134,9 +133,7 @@ class Jit:
             real, impurity = side_effect_of((self.function, arguments, options), run)
         set_attributes(trace.writes)
         if trace.obstacle is None and earlier and not impurity:
-            impurity = difference(
-                earlier.traced, earlier.constants, trace.program(), trace.closed()
-            )
+            impurity = earlier.difference(trace)
 
         if trace.obstacle is None and (obstacle := impurity or trace.unreturnable()):
             real = trace.run_instead(obstacle)

@@ -12,6 +12,7 @@ import numpy as np
 
 from minigrad import compiler, random
 from minigrad.loops.arguments import Source
+from minigrad.loops.audit import difference
 from minigrad.loops.compiled import compiled
 from minigrad.loops.effects import ArrayArgument, EffectsTrace
 from minigrad.loops.guards import Guards, set_attributes
@@ -175,6 +176,12 @@ class Replay(Plain):
             arrays.append(f"{dense}({name}{'._value' * is_tensor}), ")
             tensors.append(f"{name}, ")
         self.match = source.returning(f"[{''.join(arrays)}], [{''.join(tensors)}]")
+
+    def difference(self, later: EffectsTrace) -> str | None:
+        """Why this cannot stand for the trace of a later call that it matches."""
+        if {*self.effects.assigned} != later.slots.keys():
+            return "it assigns to a tensor that is new on every call"
+        return difference(self.traced, self.constants, later.program(), later.closed())
 
     def data_of(self, call: Call) -> tuple[list[Array], list[Tensor]]:
         """What `match` would give, had the traced call changed nothing that it checks."""

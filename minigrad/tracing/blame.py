@@ -5,6 +5,7 @@ from types import FrameType
 
 _LIBRARIES = {"minigrad", "numpy", *sys.stdlib_module_names}
 _SPELLINGS = {
+    "watching_attributes.<locals>.noted": "an attribute such as an optimizer's lr",
     "Tensor.__bool__": "an `if`, or bool()",
     "Tensor.__repr__": "printing it",
     "Tensor.__index__": "using it as a Python integer",

@@ -169,6 +169,18 @@ def modes(jit):
         yield f(x), f(x).requires_grad, dropout.training, mg.random.uniform()
 
 
+@story(traces=6)
+def a_record_and_a_small_array_that_change(jit):
+    record, mask = dataclasses.make_dataclass("Batch", ["x"])(XS[0]), np.ones(3)
+    f = jit(lambda batch: mg.tensor(batch.x) * mask)
+    for i in range(12):
+        yield f(record)
+        if i == 3:
+            record.x = XS[1]
+        if i == 7:
+            mask[0] = 0
+
+
 # Gradients and updates
 
 
@@ -371,7 +383,7 @@ def draws_from_numpy(jit):
     return map(f, [*XS] * 3)
 
 
-@story(r"calls manual_seed\(\)")
+@story(r"manual_seed\(\)")
 def seeds_itself(jit):
     f = jit(lambda x: (mg.manual_seed(1), x + mg.random.normal(3)))
     return map(f, XS)
@@ -442,6 +454,23 @@ def uses_arrays_as_arrays(jit):
         return y.copy(), y.round(1), XS[rows], np.sort(x), math.exp(x[0]), x.nbytes
 
     return (f(x, np.array([i, 0])) for i, x in enumerate(XS))
+
+
+@story("assigns to a tensor that is new")
+def sums_in_a_tensor_of_its_own(jit):
+    @jit
+    def f(x):
+        total = mg.tensor(np.zeros(3))
+        total.assign(total + x)
+        return total
+
+    return map(f, [np.zeros(3)] * 3 + [*XS])
+
+
+@story("detect_anomaly")
+def looks_for_anomalies(jit):
+    f = jit(mg.detect_anomaly()(lambda x: mg.log(mg.tensor(x))))
+    yield [f(abs(x)) for x in XS], error_of(f, XS[0])
 
 
 @story("given a deque")
