@@ -9,15 +9,15 @@ from hypothesis import strategies as st
 
 import minigrad as mg
 from minigrad.compiler import large
-from minigrad.compiler.runtime.kernel import Kernel
+from minigrad.compiler.runtime.kernel import Call
 
 sizes = st.sampled_from([1, 3, 8, 13, 16, 65, 200, 530])
 
 
 @pytest.fixture
 def native_calls(monkeypatch):
-    calls, real_call = [], Kernel.__call__
-    monkeypatch.setattr(Kernel, "__call__", lambda *given: calls.append(1) or real_call(*given))
+    calls, real_call = [], Call._run
+    monkeypatch.setattr(Call, "_run", lambda *given: calls.append(1) or real_call(*given))
     return calls
 
 
@@ -77,7 +77,7 @@ def test_cross_entropy_is_the_same_small_and_large(shape, monkeypatch, native_ca
 
 
 @pytest.mark.parametrize("optimizer", [mg.optim.SGD, mg.optim.AdamW, mg.optim.RMSprop])
-def test_updates_have_the_same_bits_small_and_large(optimizer, monkeypatch, native_calls):
+def test_updates_have_the_same_bits_native_and_plain(optimizer, native_calls):
     def trained():
         w = mg.tensor(np.random.default_rng(0).normal(size=(130, 150)), True, np.float32)
         updater = optimizer([w], lr=0.1)
@@ -88,6 +88,7 @@ def test_updates_have_the_same_bits_small_and_large(optimizer, monkeypatch, nati
         return w.numpy()
 
     native = trained()
-    monkeypatch.setattr(large, "LARGE", np.inf)
-    np.testing.assert_array_equal(native, trained())
-    assert len(native_calls) == 3
+    assert (count := len(native_calls)) >= 2
+    with mg.eager():
+        np.testing.assert_array_equal(native, trained())
+    assert len(native_calls) == count
