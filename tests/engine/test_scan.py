@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import minigrad as mg
-from minigrad.models import LSTMCell
+from minigrad.models import Cell, GRUCell, Linear, LSTMCell, Recurrent
 
 
 @pytest.fixture(params=[contextlib.nullcontext, mg.eager], ids=["compiled", "plain"])
@@ -233,6 +233,33 @@ class TestMeaning:
     def test_misuse(self, step, options, error, message):
         with pytest.raises(error, match=message):
             mg.scan(step, np.zeros((2, 3)), np.ones((2, 2, 3)), **options)
+
+
+class MinGRU(Cell):
+    def __init__(self, input_size, hidden_size):
+        self.mix, self.hidden_size = Linear(input_size, 2 * hidden_size), hidden_size
+
+    def initial_state(self, batch):
+        return np.zeros((batch, self.hidden_size), np.float32)
+
+    def step(self, h, x):
+        z, candidate = mg.split(self.mix(x), 2, -1)
+        h = h + mg.sigmoid(z) * (candidate - h)
+        return h, h
+
+
+class PeekingGRU(GRUCell):
+    def step(self, h, x):
+        h.numpy()
+        return super().step(h, x)
+
+
+@pytest.mark.usefixtures("either_loop")
+@pytest.mark.filterwarnings("ignore::minigrad.PlainLoopWarning")
+@pytest.mark.parametrize(("cell", "cause"), [(MinGRU, "none with h"), (PeekingGRU, r"numpy\(\)")])
+def test_recurrent_dropout_that_cannot_mean_what_it_does_on_a_gru(cell, cause):
+    with pytest.raises(ValueError, match=f"recurrent_dropout.*{cause}"):
+        Recurrent(cell, 3, 4, recurrent_dropout=0.2)(np.ones((5, 2, 3), np.float32))
 
 
 def test_detect_anomaly_names_the_step():
