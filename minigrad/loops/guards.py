@@ -62,14 +62,11 @@ def set_attributes(writes: list[Write]) -> None:
 
 
 def python_function(function: Any) -> types.FunctionType | None:
-    """The function that a user wrote, behind any decorator, method or module."""
+    """The function that a user wrote, behind a library's decorator, a method or a partial."""
     if isinstance(function, types.FunctionType):
-        inner = getattr(function, "__wrapped__", None)
-        return (
-            function
-            if inner is None or is_the_users(function.__globals__)
-            else python_function(inner)
-        )
+        if hasattr(function, "__wrapped__") and not is_the_users(function.__globals__):
+            return python_function(function.__wrapped__)
+        return function
     if isinstance(function, types.MethodType | staticmethod | classmethod):
         return python_function(function.__func__)
     if isinstance(function, functools.partial):
@@ -131,14 +128,11 @@ class Guards:
         self.attributes = [(owner, *pair) for owner, seen in alive for pair in seen.items()]
         self.tensors, self.used = [(x, _facts(x)) for x in tensors], {}
         old = [each for each in self.attributes if each[1] != "__dict__" and _has_changed(*each)]
-        return old, [
-            (owner, name, _attribute(attributes_of(owner()), name)) for owner, name, _ in old
-        ]
+        return old, [(ref, name, _attribute(attributes_of(ref()), name)) for ref, name, _ in old]
 
     def values(self) -> list[Any]:
-        return [
-            each[-1] for each in (*self.cells.values(), *self.globals.values(), *self.attributes)
-        ]
+        everything = *self.cells.values(), *self.globals.values(), *self.attributes
+        return [each[-1] for each in everything]
 
     def reach(self, x: Tensor) -> bool:
         """Whether the function may have come by x in one of these ways."""

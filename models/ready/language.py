@@ -106,7 +106,7 @@ class LanguageModel(ReadyModel):
             draws = rng.random(options.batch_size)[rows]
             read[0, draws < 0.02] = self.vocabulary.unknown
             terms = int(np.count_nonzero(read[1:] != self.vocabulary.unknown))
-            return Batch((read[:-1], read[1:], draws < 0.1), terms)
+            return (read[:-1], read[1:], draws < 0.1), terms
 
         # Six passes, but no more than about a minute's work, which grows with the vocabulary.
         steps = max(200, min(6 * cut // (options.batch_size * window), 3000, 3_000_000 // size))

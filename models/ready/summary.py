@@ -130,9 +130,8 @@ class SummaryModel(ReadyModel):
             chosen = rng.choice(training, size, replace=len(training) < size)
             longest, chosen = lengths[chosen].max(), chosen[rows]
             if alike is not None:
-                return Batch((alike[:, chosen], None, targets[chosen]), len(chosen))
-            x = padded([inputs[i] for i in chosen], longest)
-            return Batch((*x, targets[chosen]), len(chosen))
+                return (alike[:, chosen], None, targets[chosen]), len(chosen)
+            return (*padded([inputs[i] for i in chosen], longest), targets[chosen]), len(chosen)
 
         def loss(model: SummaryModel, x: Value, lengths: Value, wanted: Value) -> tuple[Value]:
             return (criterion(model(x, lengths), wanted),)

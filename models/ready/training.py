@@ -21,6 +21,7 @@ HOPELESS = 20  # a loss this many times worse than blind guessing means that the
 SNAPSHOT_EVERY = 16  # updates
 
 Carried = tuple[Array, ...]  # the state that a batch hands to the next: (layers, rows, ...) each
+Batch = tuple[tuple[Array | None, ...], int]  # and how many targets its loss is the mean of
 History = dict[str, list[tuple[int, float]]]
 
 
@@ -49,11 +50,6 @@ class FitOptions:
     @classmethod
     def among(cls, options: Mapping[str, Any]) -> Self:
         return cls(**{name: options[name] for name in cls.__dataclass_fields__})
-
-
-class Batch(NamedTuple):
-    arrays: tuple[Array | None, ...]
-    terms: int  # how many targets its loss is the mean of
 
 
 class Task(NamedTuple):

@@ -79,7 +79,7 @@ def test_an_impure_cell_trains_as_in_plain_python(habit, capsys):
         rng, calls = np.random.default_rng(0), []
         with how(), warnings.catch_warnings(record=True) as heard:
             warnings.simplefilter("default")
-            model = language_model(Impure, validation=0).fit(TEXT)
+            model = language_model(Impure).fit(TEXT)
         found.append((model, len(calls), capsys.readouterr().out, rng.random()))
         assert len(heard) == (how is not mg.eager), [str(each.message) for each in heard]
     assert_same(found[0][0], found[1][0])
