@@ -230,8 +230,10 @@ def _state(thing: Any) -> list[Any]:
         return [thing.gi_frame.f_lasti]
     if not _is_native(type(thing)):
         return []
+    # Pickling an iterator may be deprecated. Hiding that makes every warning show once more.
+    quiet = warnings.catch_warnings(action="ignore") if isinstance(thing, Iterator) else None
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with quiet or contextlib.nullcontext():
             return [thing.__reduce__()[1:3]]
     except Exception:  # it cannot be pickled, but may say how far it has come
         return [repr(thing)] if isinstance(thing, Iterator) else []
