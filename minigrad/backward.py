@@ -45,6 +45,8 @@ def apply_rules(
     if create_graph:
         y, inputs = node.outputs(), tuple(map(_in_graph, node.inputs, inputs))
     joint = op.joint(g, y, *inputs, **node.settings) if op.joint else None
+    if callable(joint):  # it can save work by knowing which gradients are wanted
+        joint = joint(positions)
 
     results = []
     for i in positions:

@@ -16,6 +16,8 @@ import numpy as np
 from minigrad.graph import Op
 from minigrad.tensors import Shape
 
+WIDEST_TOTAL = 512  # a step folds rows up to this wide without going through its target
+
 
 class Place(Enum):
     LITERAL = auto()  # `at` is its value

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,6 +15,7 @@ from minigrad.modes import mode, switched
 from minigrad.tensors import NUMBERS, Array, Tensor, Value, wrap
 from minigrad.tracing.derivatives import Pullback, to_save, tracked_slots, vjp
 from minigrad.tracing.program import Program
+from minigrad.tracing.rerolling import reroll
 from minigrad.tracing.rewriting import pruned
 from minigrad.tracing.scans import with_saved_values
 from minigrad.tracing.tracer import gradients_op
@@ -25,7 +26,7 @@ class Compiled:
 
     `forward` is the form that runs. After the program's own outputs, it has those that its
     derivative reads. The inputs from `stable` on seldom change, as weights do not in inference.
-    Only the first `count` outputs are results, if the rest are effects.
+    A whole function has a `count` of results, after which its outputs are effects.
     """
 
     def __init__(
@@ -33,17 +34,16 @@ class Compiled:
     ) -> None:
         self.program, self.needs_grad = program, needs_grad
         self.count = len(program.outputs[:count])
-        self._flags = tuple(i in needs_grad for i in range(len(program.inputs)))
         tracked = tracked_slots(program, [program.inputs[i] for i in needs_grad])
         self.tracked = [slot in tracked for slot in program.outputs[:count]]
-        self.forward = compiler.prepare(program)
+        self.forward = compiler.prepare(program if count is None else reroll(program))
         # A program that takes a derivative itself is seldom differentiated again.
         if any(self.tracked) and all(each.op is not gradients_op for each in program.instructions):
             forward = with_saved_values(self.forward)
-            saved = to_save(forward, self._flags, forward.inputs + forward.outputs)
+            saved = to_save(forward, self._flags(needs_grad), forward.inputs + forward.outputs)
             self.forward = pruned(replace(forward, outputs=(*forward.outputs, *saved)))
         self.kernel = compiler.Kernel(self.forward, len(program.inputs) if needs_grad else stable)
-        self._backward: dict[tuple[int, ...], tuple[Pullback, list[int]]] = {}
+        self._backward: dict[Hashable, tuple[Pullback, list[int]]] = {}
 
     def outputs(
         self,
@@ -58,15 +58,20 @@ class Compiled:
         node = Node(call_op, inputs, values, {"function": self}, results, self.needs_grad)
         return [wrap(results[i], flag, node, i) for i, flag in enumerate(self.tracked)]
 
-    def backward(self, gs: list[Value], ys: Sequence[Value], *inputs: Value) -> list[Value]:
+    def _flags(self, positions: Sequence[int]) -> tuple[bool, ...]:
+        return tuple(map({*positions}.__contains__, range(len(self.program.inputs))))
+
+    def backward(
+        self, gs: list[Value], ys: Sequence[Value], inputs: Sequence[Value], wanted: Sequence[int]
+    ) -> list[Value]:
         given = tuple([i for i, g in enumerate(gs) if g is not None])
-        if given not in self._backward:
+        if (key := (given, *wanted)) not in self._backward:
             known = self.forward.inputs + self.forward.outputs
-            program, positions = vjp(self.forward, self._flags, given, known)
+            program, positions = vjp(self.forward, self._flags(wanted), given, known)
             used = [i for i, slot in enumerate(program.inputs) if slot in program.slots_read]
             program = replace(program, inputs=tuple(program.inputs[i] for i in used))
-            self._backward[given] = Pullback(program, positions), used
-        (program, positions), used = self._backward[given]
+            self._backward[key] = Pullback(program, positions), used
+        (program, positions), used = self._backward[key]
         operands = [*map([*inputs, *ys, *map(gs.__getitem__, given)].__getitem__, used)]
         if isinstance(ys[0], Tensor):
             results: Sequence[Value] = call(program, operands)
@@ -102,9 +107,11 @@ def call(program: Program, inputs: Sequence[Value], stable: int | None = None) -
     return program(*inputs)  # which raises the error that a user would have got
 
 
-def _rule(gs: list[Value], ys: Sequence[Value], *inputs: Value, function: Compiled) -> list[Value]:
+def _rule(
+    gs: list[Value], ys: Sequence[Value], *inputs: Value, function: Compiled
+) -> list[Value] | Callable[[Sequence[int]], list[Value]]:
     if not mode.anomaly or isinstance(ys[0], Tensor):
-        return function.backward(gs, ys, *inputs)
+        return functools.partial(function.backward, gs, ys, inputs)
     # Native code leaves no op to blame. The plain loop does.
     own = [
         x if type(x) in NUMBERS else wrap(x, i in function.needs_grad) for i, x in enumerate(inputs)

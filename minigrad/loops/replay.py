@@ -20,7 +20,6 @@ from minigrad.modes import mode
 from minigrad.tensors import NUMBERS, Array, Changes, Tensor, Value, wrap
 from minigrad.tracing.derivatives import reached
 from minigrad.tracing.requests import with_counter
-from minigrad.tracing.rerolling import reroll
 from minigrad.tracing.tracer import gradients_op
 
 AGAIN: Any = object()  # a call is not like this one, and must be looked up or traced
@@ -126,7 +125,7 @@ class Replay(Plain):
         self.cut = [x.tracked and i not in needs_grad for i, x in enumerate(data)]
         learns = any(each.op is gradients_op for each in program.instructions)
         stable = len(inputs) if self.effects.assigned else first
-        self.compiled = compiled(reroll(program), needs_grad, stable, len(trace.outputs))
+        self.compiled = compiled(program, needs_grad, stable, len(trace.outputs))
         self.has_graph = any(self.compiled.tracked)
         self.has_effects = any(self.effects[2:]) or bool(self.writes)
         self._write_match(call, learns, pinned)

@@ -3,10 +3,12 @@
 import builtins
 import math
 import operator
+from functools import partial
 
 import numpy as np
 
 from minigrad.graph import Kind, Op, Rule
+from minigrad.modes import Backend
 from minigrad.ops.elementwise import abs, as_float, astype, exp, log, sqrt, where, widened
 from minigrad.ops.shapes import along_one, axes_of, broadcast_op, flip_op, reshape, reshape_op
 from minigrad.tensors import Axes, Shape, Tensor, Value
@@ -209,9 +211,13 @@ def _logsumexp(x: Value, axis: Shape, keepdims: bool) -> Value:
     return y if keepdims else reshape_op(y, shape=kept)
 
 
+@np.errstate(under="ignore")
 def _logsumexp_rule(g: Value, y: Value, x: Value, axis: Shape, keepdims: bool) -> Value:
-    empty = _kept(y, x, axis) == -math.inf
-    return where(empty, 0, _kept(g, x, axis) * softmax_op(where(empty, 0, x), axis=axis))
+    """g · softmax(x). Where x is huge, y has lost digits, so the weights are still added up."""
+    y = _kept(y, x, axis)
+    weights = exp(x - where(y == -math.inf, 0, y))
+    total = sum_op(weights, axis=axis, keepdims=True)
+    return weights * (_kept(g, x, axis) / where(y == -math.inf, 1, total))
 
 
 @np.errstate(under="ignore")
@@ -226,20 +232,23 @@ def _log_softmax(x: Value, axis: Shape) -> Value:
     return shifted - log(sum_op(exp(shifted), axis=axis, keepdims=True))
 
 
-logsumexp_op = Op("logsumexp", Kind.REDUCTION, _logsumexp, _logsumexp_rule, in_ops=True)
-softmax_op = Op(
-    "softmax",
-    Kind.REDUCTION,
-    _softmax,
-    lambda g, y, x, axis: y * (g - sum_op(g * y, axis=axis, keepdims=True)),
-    in_ops=True,
+def _in_one_pass(name: str, forward: Rule, rule: Rule) -> Op:
+    """NumPy is slow along a short axis, so large arrays go to compiled code."""
+    return Op(name, Kind.REDUCTION, partial(_run, forward), partial(_run, rule), in_ops=forward)
+
+
+def _run(function: Rule, *arrays: Value, **settings: Value) -> Value:
+    return Backend.run(function, *arrays, **settings)
+
+
+logsumexp_op = _in_one_pass("logsumexp", _logsumexp, _logsumexp_rule)
+softmax_op = _in_one_pass(
+    "softmax", _softmax, lambda g, y, x, axis: y * (g - sum_op(g * y, axis=axis, keepdims=True))
 )
-log_softmax_op = Op(
+log_softmax_op = _in_one_pass(
     "log_softmax",
-    Kind.REDUCTION,
     _log_softmax,
     lambda g, y, x, axis: g - exp(y) * sum_op(g, axis=axis, keepdims=True),
-    in_ops=True,
 )
 
 

@@ -9,6 +9,7 @@ own chain rule goes over it, so that the rules record what they would have compu
 """
 
 import functools
+import math
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -19,7 +20,8 @@ from minigrad.tensors import Value, wrap
 from minigrad.tracing.program import Instruction, Program, ScanSpec
 from minigrad.tracing.rewriting import filled, literal_op, trace
 
-_COSTLY = {ops.sin, ops.cos, ops.power_op}  # though element-wise
+_COSTLY = {ops.sin, ops.cos, ops.power_op, ops.right_shift}  # the last makes random numbers
+_SLOW = {ops.exp, ops.expm1, ops.log, ops.log1p, ops.sigmoid, ops.tanh}  # slower than memory
 
 
 def tracked_slots(program: Program, sources: Iterable[int]) -> set[int]:
@@ -149,19 +151,28 @@ def to_save(program: Program, needs_grad: Sequence[bool], known: Sequence[int]) 
     rules = trace(backward, program.specs_of([*slots, *seeds]))
     at_hand = {*known, *_reshaped_into(program, known)}
     read = {slot for slot, own in zip(slots, rules.inputs) if own in rules.slots_read} - at_hand
-    saved = [slot for slot in program.inputs if slot in read]
-    at_hand.update(saved)
+    # What must be saved to have each slot: itself, or less from which it can be made again.
+    price = {slot: {slot} - at_hand for slot in program.inputs}
+    saved = {slot for slot in program.inputs if slot in read}
+
+    def size(slots: set[int]) -> int:
+        return sum(math.prod(program.specs[slot].shape) for slot in slots)
+
     for each in program.instructions:
-        if _is_cheap(each) and at_hand.issuperset(each.inputs):
-            at_hand.update(each.outputs)
-        else:
-            saved += (own := [slot for slot in each.outputs if slot in read])
-            at_hand.update(own)
-    return saved
+        sources = set().union(*map(price.__getitem__, each.inputs)) - saved
+        for slot in each.outputs:
+            is_smaller = len(sources) < 8 and size(sources) <= size({slot}) - (slot in read)
+            again = not sources or (is_smaller and each.op not in _SLOW)
+            again = again and _is_cheap(each, program)
+            price[slot] = set() if slot in at_hand else sources if again else {slot}
+            saved |= price[slot] if slot in read else set()
+    return sorted(saved)
 
 
-def _is_cheap(instruction: Instruction) -> bool:
+def _is_cheap(instruction: Instruction, program: Program) -> bool:
     op = instruction.op
+    if op is ops.matmul:  # an outer product is
+        return program.specs[instruction.inputs[0]].shape[-1] == 1
     if op.kind in (Kind.ELEMENTWISE, Kind.VIEW, Kind.JOIN, Kind.GATHER):
         return op not in _COSTLY
     return op is literal_op

@@ -180,6 +180,8 @@ NATIVE: dict[Op, Callable[..., Val]] = {
     ops.right_shift: right_shift,
     ops.invert: lambda x: x ^ -1,
 }
+_LONG = ops.exp, ops.expm1, ops.log, ops.log1p, ops.sigmoid, ops.tanh, ops.sin, ops.cos
+COSTS: dict[Op | None, int] = dict.fromkeys((*_LONG, ops.power_op), 20)  # in operations
 _ON_BOOLEANS = {ops.add: ops.bitwise_or, ops.multiply: ops.bitwise_and}
 
 

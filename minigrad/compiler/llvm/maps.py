@@ -4,17 +4,17 @@ Where the width is no multiple of the vector, the last vector is moved back to e
 computes a few elements twice, and nothing is ever read or written past the row's end.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from minigrad import ops
-from minigrad.compiler.llvm.functions import apply
-from minigrad.compiler.llvm.ir import Function, Operand, Pointer, Val, Variable, kind_of
+from minigrad.compiler.llvm.functions import COSTS, apply
+from minigrad.compiler.llvm.ir import Function, Operand, Pointer, Val, kind_of
 from minigrad.compiler.passes.lower import neutral, offset_op
-from minigrad.compiler.statements import Assign, Map, View
+from minigrad.compiler.statements import WIDEST_TOTAL, Assign, Map, View
 
 FAULT, INTERRUPTED = 1, 2  # what a call's status may become
+MOST_UNROLLED = 40  # vector operations in a row
 
 
 class Access(NamedTuple):
@@ -53,48 +53,99 @@ class MapWriter:
         self, code: Function, loop: Map, locate: Callable[[View], Access], status: Pointer
     ) -> None:
         self.code, self.loop, self.status = code, loop, status
+        self.nominal: Operand = 0  # where the vector at hand would start
+        self.column: Operand = 0  # and where it does
         self.access = {view: locate(view) for view in dict.fromkeys(loop.sources + loop.targets)}
 
     def emit(self, shape: Sequence[Operand], lanes: int) -> None:
-        code, (*outer, width), self.lanes = self.code, shape, lanes
-        self.overlaps = lanes > 1 and (isinstance(width, Val) or width % lanes > 0)
-        with ExitStack() as nest:
-            position = [nest.enter_context(code.loop(0, size)) for size in outer]
-            self.values: dict[View, Val] = {}
-            self.rows: dict[View, Pointer] = {}
-            ahead = {}
-            for view, (start, strides, later) in self.access.items():
-                terms = [i * stride for i, stride in zip(position, strides) if stride != 0]
-                offset = sum(terms[1:], terms[0]) if terms else 0
-                self.rows[view] = start + offset
-                if later is not None and strides[-1] == 1:
-                    ahead[view] = later + offset
-            for a in self.loop.assignments:
-                for view in a.sources[a.indexed and not a.fold :]:
-                    if view in self.loop.sources and view.strides[-1] == 0 and a.serial is None:
-                        self.values.setdefault(view, self.rows[view].load(lanes, 0))
+        (*self.outer, self.width), self.lanes = shape, lanes
+        self.overlaps = lanes > 1 and (isinstance(self.width, Val) or self.width % lanes > 0)
+        self.totals: dict[Assign, Pointer] = {}  # a vector, or one for each vector of the row
+        self._nest([])
 
-            along = [
-                a
-                for a in self.loop.assignments
-                if a.fold and not a.indexed and a.target.strides[-1] == 0
-            ]
-            self.totals = {a: Variable(self._neutral(a)) for a in along}
-            with code.loop(0, width, lanes) as nominal:
-                self.column = nominal.at_most(width - lanes) if self.overlaps else nominal
-                self.repeated = nominal - self.column
-                for view, place in ahead.items():
-                    (place + self.column).prefetch(view in self.loop.targets)
-                for assignment in self.loop.assignments:
-                    self._assign(assignment)
+    def _nest(self, position: list[Val]) -> None:
+        """The loops from this axis on. A fold that they finish is kept apart until they have."""
+        held = [a for a in self.loop.assignments if self._first_folded(a) == len(position)]
+        for a in held:
+            self._open_total(a, self._row(a.target, position))
+        if len(position) < len(self.outer):
+            with self.code.loop(0, self.outer[len(position)]) as i:
+                self._nest([*position, i])
+        else:
+            self._last_axis(position)
+        for a in held:
+            self._close_total(a, self._row(a.target, position))
 
-            for a, total in self.totals.items():
-                x = total.get()
-                while x.lanes > 1:
-                    halves = range(x.lanes // 2), range(x.lanes // 2, x.lanes)
-                    x = self._fold(a, *(x.shuffle(x, half) for half in halves))
-                place = self.rows[a.target]
-                place.store(self._fold(a, place.load(), x) if a.adds_on else x)
+    def _first_folded(self, a: Assign) -> int | None:
+        """The axis from which on all the outer ones are folded. None if it folds in memory."""
+        if not a.fold or a.indexed:
+            return None
+        *strides, along = self.access[a.target].strides
+        first = len(strides)
+        while first and strides[first - 1] == 0:
+            first -= 1
+        is_narrow = isinstance(self.width, int) and self.width <= WIDEST_TOTAL
+        return first if along == 0 or (first < len(strides) and is_narrow) else None
+
+    def _row(self, view: View, position: list[Val], start: Pointer | None = None) -> Pointer:
+        terms = [i * step for i, step in zip(position, self.access[view].strides) if step != 0]
+        return (start or self.access[view].start) + (sum(terms[1:], terms[0]) if terms else 0)
+
+    def _columns(self, cost: int = 1) -> Iterator[None]:
+        """Set `nominal` and `column` for each vector of a row. A short loop is written out."""
+        width, lanes = self.width, self.lanes
+        if isinstance(width, int) and -(-width // lanes) * cost <= MOST_UNROLLED:
+            for nominal in range(0, width, lanes):
+                self.nominal, self.column = nominal, min(nominal, width - lanes)
+                yield
+        else:
+            with self.code.loop(0, width, lanes) as start:
+                self.nominal = start
+                self.column = start.at_most(width - lanes) if self.overlaps else start
+                yield
+
+    def _open_total(self, a: Assign, row: Pointer) -> None:
+        stride, kind = self.access[a.target].strides[-1], kind_of(a.target.dtype)
+        count = 1 if stride == 0 else -(-a.target.shape[-1] // self.lanes)
+        self.totals[a] = total = self.code.allocate(kind, self.lanes, count)
+        if stride == 0:
+            total.store(self._neutral(a))
+            return
+        for _ in self._columns():
+            old = (row + self.column * stride).load(self.lanes, stride) if a.adds_on else None
+            (total + self.nominal).store(old or self._neutral(a))
+
+    def _close_total(self, a: Assign, row: Pointer) -> None:
+        stride, total = self.access[a.target].strides[-1], self.totals[a]
+        if stride != 0:
+            for _ in self._columns():
+                (row + self.column * stride).store((total + self.nominal).load(self.lanes), stride)
+            return
+        x = total.load(self.lanes)
+        while x.lanes > 1:
+            halves = range(x.lanes // 2), range(x.lanes // 2, x.lanes)
+            x = self._fold(a, *(x.shuffle(x, half) for half in halves))
+        row.store(self._fold(a, row.load(), x) if a.adds_on else x)
+
+    def _last_axis(self, position: list[Val]) -> None:
+        self.rows = {view: self._row(view, position) for view in self.access}
+        ahead = {
+            view: self._row(view, position, later)
+            for view, (_, strides, later) in self.access.items()
+            if later is not None and strides[-1] == 1
+        }
+        fixed = {
+            view: self.rows[view].load(self.lanes, 0)
+            for a in self.loop.assignments
+            for view in a.sources[a.indexed and not a.fold :]
+            if view in self.loop.sources and view.strides[-1] == 0 and a.serial is None
+        }
+        for _ in self._columns(sum(COSTS.get(a.op, 1) for a in self.loop.assignments)):
+            self.values = dict(fixed)
+            for view, place in ahead.items():
+                (place + self.column).prefetch(view in self.loop.targets)
+            for assignment in self.loop.assignments:
+                self._assign(assignment)
 
     def _assign(self, a: Assign) -> None:
         offsets = self._read(a.sources[-1]) if a.indexed else None
@@ -103,11 +154,13 @@ class MapWriter:
         else:
             x = self._compute(a, [*map(self._read, a.sources[: len(a.sources) - a.indexed])])
         x = x.cast(kind_of(a.target.dtype))
-        if a.fold and self.overlaps:  # count no element twice
-            is_new = self.code.vector(range(self.lanes), "i32") >= self.repeated.cast("i32")
-            x = is_new.choose(x, self._neutral(a))
+        by_column = a in self.totals and a.target.strides[-1] != 0
+        if a.fold and self.overlaps and not by_column:  # count no element twice
+            repeated = self.code.integer(self.nominal - self.column).cast("i32")
+            x = (self.code.vector(range(self.lanes), "i32") >= repeated).choose(x, self._neutral(a))
         if a in self.totals:
-            self.totals[a].set(self._fold(a, self.totals[a].get(), x))
+            total = self.totals[a] + (self.nominal if by_column else 0)
+            total.store(self._fold(a, total.load(self.lanes), x))
         elif a in self.loop.stored:
             place, stride = self._here(a.target), self.access[a.target].strides[-1]
             place = place + offsets.lane(0) if offsets and a.fold else place

@@ -17,6 +17,7 @@ import numpy as np
 
 from minigrad import ops
 from minigrad.compiler.statements import (
+    WIDEST_TOTAL,
     Assign,
     Buffer,
     Place,
@@ -236,15 +237,17 @@ class Lowering:
                 order.index(how["serial"]) - len(order) if how["serial"] in order else None
             )
         views = [view.axes(order) if order else view.axes(()).broadcast((1,)) for view in views]
-        if (
-            how.get("fold")
-            and not how.get("adds_on")
-            and (0 in shape or 0 in views[0].strides[:-1])
-        ):
-            self.fill(target, neutral(how["fold"], target.dtype))  # it folds in memory
+        if how.get("fold") and not how.get("adds_on") and self._folds_in_memory(views[0]):
+            self.fill(target, neutral(how["fold"], target.dtype))
             how["adds_on"] = True
         if 0 not in shape:
             self.statements.append(Assign(views[:1], views[1:], **how))
+
+    def _folds_in_memory(self, target: View) -> bool:
+        """Whether the loops come back to an element of the target after they have left it."""
+        folded = [stride == 0 for stride in target.strides[:-1]]
+        is_held = self.place is Place.STEP and target.shape[-1] <= WIDEST_TOTAL
+        return 0 in target.shape or (folded != sorted(folded) if is_held else any(folded))
 
     def fill(self, target: View, value: Any) -> None:
         self.assign(target, [View.literal(value, target.dtype)])

@@ -231,6 +231,9 @@ class _Step(Lowering):
         if maker.op is ops.reshape_op and (part := total.reshaped(shapes[0])):
             self.totals[slot] = total
             return self._terms(maker.inputs[0], part)
+        if maker.op is ops.transpose_op and maker.get("axes") == (1, 0):
+            self.totals[slot] = total
+            return self._terms(maker.inputs[0], total.axes((1, 0)))
         scan = maker.get("scan")
         is_total = scan and slot in scan.made(maker.outputs)[2]
         if not (is_total or maker.op in (ops.matmul, ops.scatter_op)):
@@ -243,6 +246,8 @@ class _Step(Lowering):
             self.scatter(total if len(instruction.inputs) > 1 else self._recent(total), instruction)
         elif instruction.op is ops.matmul:
             a, b, shape = self.factors(instruction)
+            if len(shape) == len(total.shape) == 2 and total.strides[0] == 1:  # (a b)ᵀ = bᵀ aᵀ
+                total, a, b, shape = *(x.axes((1, 0)) for x in (total, b, a)), shape[::-1]
             lanes = self.vector_bytes // total.dtype.itemsize
             in_rows = len(shape) == len(total.shape) and shape[-1] > 1 and total.strides[-1] == 1
             in_rows = in_rows and total.strides[-2] == round_up(shape[-1], lanes)

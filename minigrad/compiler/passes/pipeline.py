@@ -1,6 +1,7 @@
 """The passes on programs, in a row. `prepare` comes before derivatives, and `finish` after."""
 
 import functools
+import itertools
 
 from minigrad import ops
 from minigrad.compiler.passes.checkpoint import in_stretches
@@ -55,8 +56,11 @@ def _merged(instruction: Instruction, operands: list[Value]) -> Value:
     sizes = dict(instruction.settings)
     if not (scan := sizes.pop("scan", None)):
         return None
-    shared = tuple(not own for own in scan.by_row[: scan.constants])
-    return run_hoisted(_with_merged_products(scan, shared), operands, **sizes)
+    return run_hoisted(_with_merged_products(scan, _shared(scan)), operands, **sizes)
+
+
+def _shared(scan: ScanSpec) -> tuple[bool, ...]:
+    return tuple(not own for own in scan.by_row[: scan.constants])
 
 
 @functools.lru_cache(maxsize=256)
@@ -82,8 +86,10 @@ def finish(program: Program, long: int = 0) -> Program:
 
     def inner(instruction: Instruction, operands: list[Value]) -> Value:
         sizes = dict(instruction.settings)
-        scan = sizes.pop("scan", None)
-        return scan and run_hoisted(_finished(scan), operands, **sizes)
+        if not (scan := sizes.pop("scan", None)):
+            return None
+        scan, operands = hoisted(scan, operands)
+        return run_hoisted(_finished(scan), operands, **sizes)
 
     if any(each.get("scan") for each in program.instructions):
         program = rewrite(program, inner)
@@ -93,4 +99,7 @@ def finish(program: Program, long: int = 0) -> Program:
 
 @functools.lru_cache(maxsize=256)
 def _finished(scan: ScanSpec) -> ScanSpec:
+    weights = {*itertools.compress(scan.given(scan.step.inputs)[2], _shared(scan))}
+    if any(each.op is ops.matmul and each.inputs[0] in weights for each in scan.step.instructions):
+        scan = _with_merged_products(scan, _shared(scan))  # a second derivative leaves such
     return scan._replace(step=finish(scan.step, ops.LONG))
