@@ -18,7 +18,7 @@ from minigrad.loops.jit import jit
 from minigrad.loops.scan import PlainLoopWarning, scan
 from minigrad.loops.timelines import timelines
 from minigrad.losses import binary_cross_entropy_with_logits, cross_entropy, mse_loss
-from minigrad.modes import detect_anomaly, eager, no_grad
+from minigrad.modes import detect_anomaly, eager, no_grad, precision
 from minigrad.ops import (
     abs,
     add,
@@ -151,6 +151,7 @@ __all__ = [
     "one_hot",
     "pad",
     "power",
+    "precision",
     "relu",
     "repeat",
     "reshape",

@@ -78,6 +78,18 @@ def eager() -> Iterator[None]:
 
 
 @contextmanager
+def precision(name: str) -> Iterator[None]:
+    """With "bfloat16", compiled float32 products may round their factors to it, for speed.
+
+    Sums, tensors and files stay float32. So do products, unless the processor has AVX-512 BF16.
+    """
+    if name not in ("float32", "bfloat16"):
+        raise ValueError(f'the precision is "float32" or "bfloat16", not {name!r}')
+    with switched("precision", None if name == "float32" else name):
+        yield
+
+
+@contextmanager
 def detect_anomaly() -> Iterator[None]:
     """Raise `FloatingPointError` at the op and step where a NaN or an infinity first arises."""
     with switched("anomaly", True), np.errstate(all="ignore"):

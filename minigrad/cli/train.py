@@ -44,6 +44,8 @@ def add_to(commands: Any) -> None:
     add("-o", "--output", type=Path, metavar="MODEL", help="where to save (a new file, here)")
     add("--encoding", default="utf-8", help="the text's encoding (utf-8)")
     add("--seed", type=int, help="makes the run repeat")
+    precisions = ["float32", "bfloat16"]
+    add("--precision", choices=precisions, default="float32", help="of products (float32)")
     add("--quiet", action="store_true", help="show no progress bar")
     existing = parser.add_mutually_exclusive_group()
     existing.add_argument("--resume", action="store_true", help="carry on the run saved in MODEL")
@@ -80,7 +82,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     try:
         options = {"path": path, "resume": arguments.resume, "progress": not arguments.quiet}
-        model.fit(text, **options, **given(RUN_OPTIONS))
+        with mg.precision(arguments.precision):
+            model.fit(text, **options, **given(RUN_OPTIONS))
     except KeyboardInterrupt:
         if first and model.run is not None and path.exists():
             print(f"stopped and saved {path}; add --resume to carry on", file=sys.stderr)

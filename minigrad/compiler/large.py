@@ -24,7 +24,8 @@ def run(function: Callable[..., Value], *arrays: Value, size: int = 0, **setting
         # A transposed matrix is passed as what it is the transpose of, and not copied.
         turned = tuple([x.ndim == 2 and x.flags.fnc for x in arrays])
         given = [x.T if flag else x for x, flag in zip(arrays, turned)]
-        kernel, several = _compiled(function, tuple(map(Spec.of, given)), turned, *settings.items())
+        specs = tuple(map(Spec.of, given))
+        kernel, several = _compiled(function, specs, turned, mode.precision, *settings.items())
         try:
             return kernel(given) if several else kernel(given)[0]
         except Fault:
@@ -45,6 +46,7 @@ def _compiled(
     function: Callable[..., Value],
     specs: tuple[Spec, ...],
     turned: tuple[bool, ...],
+    precision: str | None,
     *settings: Any,
 ) -> tuple[Kernel, bool]:
     several = False
@@ -55,4 +57,4 @@ def _compiled(
         several = not isinstance(result, Tensor)
         return [*result] if several else [result]
 
-    return Kernel(trace(flat, specs), len(specs)), several
+    return Kernel(trace(flat, specs), len(specs), precision), several

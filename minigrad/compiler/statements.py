@@ -257,6 +257,7 @@ class Product(Statement):
     sources: list[View]
     packed: bool = False
     adds_on: bool = False
+    paired: bool = False  # its factors are rounded to bfloat16
 
 
 @dataclass(eq=False)
@@ -269,6 +270,14 @@ class Pack(Statement):
     targets: list[View]
     sources: list[View]
     corner: tuple[int, int] | None = None
+
+
+@dataclass(eq=False)
+class Pair(Statement):
+    """Rounds panels to bfloat16, where they are."""
+
+    targets: list[View]
+    sources: list[View]
 
 
 @dataclass(eq=False)

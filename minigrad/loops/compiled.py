@@ -30,9 +30,14 @@ class Compiled:
     """
 
     def __init__(
-        self, program: Program, needs_grad: tuple[int, ...], stable: int, count: int | None = None
+        self,
+        program: Program,
+        needs_grad: tuple[int, ...],
+        stable: int,
+        precision: str | None,
+        count: int | None = None,
     ) -> None:
-        self.program, self.needs_grad = program, needs_grad
+        self.program, self.needs_grad, self.precision = program, needs_grad, precision
         self.count = len(program.outputs[:count])
         tracked = tracked_slots(program, [program.inputs[i] for i in needs_grad])
         self.tracked = [slot in tracked for slot in program.outputs[:count]]
@@ -42,7 +47,8 @@ class Compiled:
             forward = with_saved_values(self.forward)
             saved = to_save(forward, self._flags(needs_grad), forward.inputs + forward.outputs)
             self.forward = pruned(replace(forward, outputs=(*forward.outputs, *saved)))
-        self.kernel = compiler.Kernel(self.forward, len(program.inputs) if needs_grad else stable)
+        stable = len(program.inputs) if needs_grad else stable
+        self.kernel = compiler.Kernel(self.forward, stable, precision)
         self._backward: dict[Hashable, tuple[Pullback, list[int]]] = {}
 
     def outputs(
@@ -74,9 +80,9 @@ class Compiled:
         (program, positions), used = self._backward[key]
         operands = [*map([*inputs, *ys, *map(gs.__getitem__, given)].__getitem__, used)]
         if isinstance(ys[0], Tensor):
-            results: Sequence[Value] = call(program, operands)
+            results: Sequence[Value] = call(program, operands, precision=self.precision)
         else:
-            results = compiled(program, (), len(operands)).kernel(operands)
+            results = compiled(program, (), len(operands), self.precision).kernel(operands)
         gradients = [None] * len(inputs)
         for i, g in zip(positions, results):
             gradients[i] = g
@@ -86,7 +92,12 @@ class Compiled:
 compiled = functools.lru_cache(maxsize=1024)(Compiled)
 
 
-def call(program: Program, inputs: Sequence[Value], stable: int | None = None) -> Sequence[Value]:
+def call(
+    program: Program,
+    inputs: Sequence[Value],
+    stable: int | None = None,
+    precision: str | None = None,
+) -> Sequence[Value]:
     """`program(*inputs)` on tensors, compiled."""
     inputs = [wrap(np.asarray(x)) if isinstance(x, np.ndarray | np.generic) else x for x in inputs]
     values, needs_grad = [], []
@@ -98,7 +109,7 @@ def call(program: Program, inputs: Sequence[Value], stable: int | None = None) -
             if x.tracked:
                 needs_grad.append(i)
     stable = len(inputs) if stable is None else stable
-    function = compiled(program, tuple(needs_grad) if mode.grad else (), stable)
+    function = compiled(program, tuple(needs_grad) if mode.grad else (), stable, precision)
     try:
         # Figures and timelines follow a loop even where no gradient does.
         return function.outputs(inputs, values, function.kernel(values), shown=mode.grad)

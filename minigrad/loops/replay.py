@@ -125,7 +125,7 @@ class Replay(Plain):
         self.cut = [x.tracked and i not in needs_grad for i, x in enumerate(data)]
         learns = any(each.op is gradients_op for each in program.instructions)
         stable = len(inputs) if self.effects.assigned else first
-        self.compiled = compiled(program, needs_grad, stable, len(trace.outputs))
+        self.compiled = compiled(program, needs_grad, stable, trace.precision, len(trace.outputs))
         self.has_graph = any(self.compiled.tracked)
         self.has_effects = any(self.effects[2:]) or bool(self.writes)
         self._write_match(call, learns, pinned)

@@ -104,7 +104,7 @@ def _trace_and_run(
     inputs = [*states, *xs, *trace.constants.values(), *[lengths] * spec.ragged]
     if mode.trace is not None:
         return tuple(scan_op(*inputs, scan=spec, steps=loop.steps))
-    return _run(spec, loop.steps, inputs)
+    return _run(spec, loop.steps, inputs, trace.precision)
 
 
 @functools.lru_cache(maxsize=256)
@@ -120,8 +120,10 @@ def _pure(step: Program, arguments: int) -> tuple[Program, int]:
     return step, draws
 
 
-def _run(spec: ScanSpec, steps: int, inputs: Sequence[Value]) -> Sequence[Value]:
-    return call(_program(spec, steps), inputs, stable=spec.states + spec.sequences)
+def _run(
+    spec: ScanSpec, steps: int, inputs: Sequence[Value], precision: str | None = None
+) -> Sequence[Value]:
+    return call(_program(spec, steps), inputs, spec.states + spec.sequences, precision)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -150,6 +150,7 @@ class Trace:
         self.for_inner = False  # whether that was for a trace inside it, such as a step's
         self.closed_over: dict[int, int] = {}  # from a tensor's id to its slot
         self.outer: Any = None if alone else mode.trace
+        self.precisions: set[str | None] = getattr(self.outer, "precisions", set())
         self._real_arguments, self._rewriter = real_arguments, rewriter
         self._real: dict[int, Value] = {}
         self._grad = mode.grad  # whether any op so far could have made a node
@@ -179,6 +180,11 @@ class Trace:
         parts = self.specs, inputs, self.instructions, self.outputs, self.names.items()
         return _interned(*map(tuple, parts))
 
+    @property
+    def precision(self) -> str | None:
+        """A program has one, so it is only lowered if that was asked for every product."""
+        return next(iter(self.precisions)) if len(self.precisions) == 1 else None
+
     def record(self, op: Op, inputs: Sequence[Value], settings: dict[str, Any]) -> Value:
         """Write down one op, and return tracers for its results."""
         link, specs = self._link, self.specs
@@ -207,6 +213,8 @@ class Trace:
             self.abandon(f"{op.name} fails on inputs of these shapes")
             return op(*inputs, **settings)
 
+        if op.kind is Kind.CONTRACTION:
+            self.precisions.add(mode.precision)
         first = len(specs)
         outputs: tuple[int, ...]
         made: Value

@@ -29,5 +29,5 @@ def three_threads(monkeypatch, fresh_kernels):
 def steps_run(monkeypatch, fresh_kernels):
     """The code of each scan that is run, in order."""
     codes, real = [], kernel.step_code
-    monkeypatch.setattr(kernel, "step_code", lambda scan: codes.append(real(scan)) or codes[-1])
+    monkeypatch.setattr(kernel, "step_code", lambda *scan: codes.append(real(*scan)) or codes[-1])
     return codes

@@ -198,6 +198,13 @@ class Pointer:
             return self.load().splat(lanes)
         return Val.joined([self[stride * lane] for lane in range(lanes)])
 
+    def load_some(self, lanes: int, count: Val) -> Val:
+        """The first `count` floats, and then zeros. The memory after them is not touched."""
+        code = self.code
+        wanted = code.vector(range(lanes), "i32") < count.at_most(lanes).cast("i32")
+        arguments = self.value, code.constant(4, "i32"), wanted, code.constant(0, "float", lanes)
+        return code.external(f"llvm.masked.load.v{lanes}f32.p0", "float", lanes, *arguments)
+
     def prefetch(self, to_write: bool) -> None:
         """Start bringing this address into the cache. It need not be a valid one."""
         flags = (self.code.constant(n, "i32") for n in (to_write, 3, 1))

@@ -14,12 +14,13 @@ from minigrad.compiler.llvm.driver import Job
 from minigrad.compiler.llvm.ir import Module, Operand, kind_of
 from minigrad.compiler.llvm.maps import Access, MapWriter, widest
 from minigrad.compiler.llvm.packing import Copy, copy_code
+from minigrad.compiler.llvm.pairs import pair_rows
 from minigrad.compiler.llvm.product import Operands, emit_product, panel_code
 from minigrad.compiler.llvm.row_loop import BETWEEN_POLLS, row_loop_job
 from minigrad.compiler.llvm.target import Loaded, Target, Vectors, load_for_good
 from minigrad.compiler.passes.lower_kernel import RowLoop
 from minigrad.compiler.passes.lower_step import Stages
-from minigrad.compiler.statements import Map, Pack, Place, Product, Statement, View
+from minigrad.compiler.statements import Map, Pack, Pair, Place, Product, Statement, View
 
 LEAST_RANK = 3  # a loop with fewer axes gets some of size 1, so that it can share its code
 MOST_MAPS = 1024  # whose code is kept
@@ -63,6 +64,7 @@ class Jobs:
         kinds: Any = {
             Map: self._map,
             Pack: self._pack,
+            Pair: self._pair,
             Product: self._product,
             RowLoop: self._row_loop,
         }
@@ -106,10 +108,17 @@ class Jobs:
         for stack in self._stacks([source, target]):
             yield Entry(address, parts, [[*stack, *copy]], work, parts)
 
+    def _pair(self, pair: Pair) -> Iterator[Entry]:
+        panels, work = pair.target, 8 * pair.target.size
+        address = _address(_pair_job(Vectors(self.target, panels.dtype, paired=True)))
+        for stack in self._stacks([panels]):
+            yield Entry(address, 1, [[*stack, panels.shape[-2], panels.strides[-2]]], work)
+
     def _product(self, product: Product) -> Iterator[Entry]:
         """Threads share the rows, or if those are few, the panels. Ctrl-C comes between entries."""
         (a, b), c = product.sources, product.target
-        vectors, (rows, depth), width = Vectors(self.target, c.dtype), a.shape[-2:], c.shape[-1]
+        vectors = Vectors(self.target, c.dtype, product.paired)
+        (rows, depth), width = a.shape[-2:], c.shape[-1]
         last, work = _address(panel_code(vectors, vectors.last_panel(width))), c.size * depth
         threads = self.threads_for(work)
         parts, team = (threads, 1) if rows >= min(width, 256 * threads) else (1, threads)
@@ -235,6 +244,18 @@ def _pack_job(vectors: Vectors) -> Module:
         job.code.call(
             job.code.library(copy_code(vectors)), *matrices(i), job.rest, job.part, job.parts
         )
+    return module
+
+
+@functools.cache
+def _pair_job(vectors: Vectors) -> Module:
+    module = vectors.module("pair")
+    job = Job(module, module.name)
+    count, matrices = _stacked(job, vectors.kind, 1)
+    code, depth, width = job.code, job.number(), job.number()
+    with code.loop(0, count) as i, code.loop(0, width, vectors.panel) as left:
+        panel, own = matrices(i)[0] + left * depth, (width - left).at_most(vectors.panel)
+        code.call(code.library(pair_rows(vectors)), panel, own, depth, own, panel, own)
     return module
 
 

@@ -7,7 +7,7 @@ of the panel, and multiplies it by one broadcast element of A for each of the ti
 import functools
 from typing import NamedTuple
 
-from minigrad.compiler.llvm import thread_pool
+from minigrad.compiler.llvm import pairs, thread_pool
 from minigrad.compiler.llvm.ir import Function, Module, Operand, Pointer, Val, Variable
 from minigrad.compiler.llvm.target import Vectors
 
@@ -57,29 +57,58 @@ def product_job(vectors: Vectors) -> Module:
     panels = (width + (vectors.panel - 1)) // vectors.panel
     first = panels * code["part"] // code["parts"]
     stop = panels * (code["part"] + 1) // code["parts"]
-    full = code.library(panel_code(vectors, vectors.panel // vectors.lanes)).address()
+    full = code.library(panel_code(vectors, vectors.across)).address()
 
-    with (
-        code.loop(0, rows, ROW_BLOCK) as row,
-        code.loop(0, depth, DEPTH_BLOCK) as k,
-        code.loop(first, stop) as turn,
-    ):
-        left = backwards.differs(0).choose(first + stop - 1 - turn, turn) * vectors.panel
-        own = (width - left).at_most(vectors.panel)
-
-        in_panels = packed.differs(0)
-        step = in_panels.choose(own, b_step)
-        offset = in_panels.choose(left * depth, left) + k * step
-        code.call(
-            own.equals(vectors.panel).choose(full, last).pointer("i64"),
-            *(a.pointer(vectors.kind) + (row * a_row + k * a_depth), a_row, a_depth),
-            *(b.pointer(vectors.kind) + offset, step),
-            *(c.pointer(vectors.kind) + (row * c_step + left), c_step),
-            (rows - row).at_most(ROW_BLOCK),
-            (depth - k).at_most(DEPTH_BLOCK),
-            add | k,
-        )
+    with code.loop(0, rows, ROW_BLOCK) as row, code.loop(0, depth, DEPTH_BLOCK) as k:
+        height, deep = (rows - row).at_most(ROW_BLOCK), (depth - k).at_most(DEPTH_BLOCK)
+        block = _Block(a.pointer(vectors.kind) + (row * a_row + k * a_depth), a_row, a_depth)
+        if vectors.paired:
+            block = _paired_block(code, vectors, block, height, deep)
+        with code.loop(first, stop) as turn:
+            left = backwards.differs(0).choose(first + stop - 1 - turn, turn) * vectors.panel
+            own = (width - left).at_most(vectors.panel)
+            in_panels = packed.differs(0)
+            step = in_panels.choose(own, b_step)
+            offset = in_panels.choose(
+                left * depth + (k >> int(vectors.paired)) * own, left + k * step
+            )
+            panel = b.pointer(vectors.kind) + offset
+            if vectors.paired:  # packed panels are in pairs already
+                spare = code.allocate("float", vectors.lanes, DEPTH_BLOCK // 2 * vectors.across)
+                with code.when(packed.equals(0)):
+                    pair = code.library(pairs.pair_rows(vectors))
+                    code.call(pair, panel, step, deep, own, spare, own)
+                panel = in_panels.choose(panel.address(), spare.address()).pointer("float")
+                step = own
+            code.call(
+                own.equals(vectors.panel).choose(full, last).pointer("i64"),
+                *(*block, panel, step),
+                *(c.pointer(vectors.kind) + (row * c_step + left), c_step),
+                *(height, (deep + 1) >> 1 if vectors.paired else deep, add | k),
+            )
     return module
+
+
+class _Block(NamedTuple):
+    """A part of A."""
+
+    start: Pointer
+    row_step: Val
+    depth_step: Val
+
+
+def _paired_block(code: Function, vectors: Vectors, a: _Block, rows: Val, depth: Val) -> _Block:
+    """One of A's two steps is 1. The copy's other step is no power of two, to spare the cache."""
+    lanes = vectors.lanes
+    long, wide = DEPTH_BLOCK // 2 + lanes, ROW_BLOCK + lanes
+    copy, along = code.allocate("float", lanes, long * wide // lanes), a.depth_step.equals(1)
+    with code.when(along):
+        pair = code.library(pairs.pair_columns(vectors))
+        code.call(pair, a.start, a.row_step, rows, depth, copy, long)
+    with code.when(along.equals(False)):
+        pair = code.library(pairs.pair_rows(vectors))
+        code.call(pair, a.start, a.depth_step, depth, rows, copy, wide)
+    return _Block(copy, along.choose(long, 1), along.choose(1, wide))
 
 
 @functools.cache
@@ -112,6 +141,11 @@ def _tile(code: Function, vectors: Vectors, a: Pointer, c: Pointer, rows: int, a
     sums = [{cell: Variable(zero) for cell in cells} for _ in range(ways)]
     a_rows = [a + code["a_row"] * i for i in range(rows)]
 
+    def fused(x: Val, y: Val, total: Val) -> Val:
+        return (
+            pairs.multiply_add(x, y, total) if vectors.paired else x.intrinsic("fmuladd", y, total)
+        )
+
     def multiply_add(k: Val, into: dict[tuple[int, int], Variable]) -> None:
         b = code["b"].pointer(vectors.kind) + k * code["b_step"]
         weights = [(b + j * lanes).load(lanes) for j in range(across)]
@@ -119,7 +153,7 @@ def _tile(code: Function, vectors: Vectors, a: Pointer, c: Pointer, rows: int, a
         for i in range(rows):
             x = a_rows[i][offset].splat(lanes)
             for j in range(across):
-                into[i, j].set(x.intrinsic("fmuladd", weights[j], into[i, j].get()))
+                into[i, j].set(fused(x, weights[j], into[i, j].get()))
 
     even = depth & -ways
     with code.loop(0, even, ways) as k:

@@ -246,7 +246,7 @@ class _Stage:
         If each position has several rows, there is a product for each of whichever are fewer.
         """
         code, views = self.code, [*product.sources, product.target]
-        vectors = Vectors(self.target, product.target.dtype)
+        vectors = Vectors(self.target, product.target.dtype, product.paired)
         (rows, depth), width = views[0].shape[-2:], product.target.shape[-1]
         (a_row, a_depth), b_step, c_step = (
             views[0].strides[-2:],

@@ -34,6 +34,10 @@ class Target:
         return 64 if "+avx512f" in self.features else 32 if "+avx2" in self.features else 16
 
     @property
+    def has_bfloat16(self) -> bool:
+        return "+avx512bf16" in self.features
+
+    @property
     def registers(self) -> int:
         return 16 if self.is_x86 and self.vector_bytes < 64 else 32
 
@@ -43,10 +47,11 @@ class Target:
 
 @dataclass(frozen=True)
 class Vectors:
-    """How a target computes in one dtype."""
+    """How a target computes in one dtype, with the factors of products `paired` or not."""
 
     target: Target
     dtype: np.dtype[Any]
+    paired: bool = False
 
     @property
     def kind(self) -> str:
@@ -57,16 +62,20 @@ class Vectors:
         return self.target.vector_bytes // self.dtype.itemsize
 
     @property
+    def across(self) -> int:
+        """Vectors in a row of a product's tile. Six rows fill three quarters of the registers."""
+        return self.target.registers // 8
+
+    @property
     def panel(self) -> int:
-        """The width of a product's tile. Six rows of it fill three quarters of the registers."""
-        return self.lanes * self.target.registers // 8
+        return self.lanes * self.across
 
     def last_panel(self, width: int) -> int:
         """How many vectors wide the last panel of a matrix is."""
         return (width - 1) % self.panel // self.lanes + 1
 
     def module(self, purpose: str) -> Module:
-        return self.target.module(f"{purpose}_{self.kind}")
+        return self.target.module(f"{purpose}_{'pairs' if self.paired else self.kind}")
 
 
 # Held while LLVM is in use, and across a fork, whose child would inherit LLVM's own lock for ever.

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -58,13 +58,23 @@ def _longest_last(order: Sequence[int], shape: Shape) -> list[int]:
     return order
 
 
+class Machine(NamedTuple):
+    """What lowering needs to know of the processor, and of the precision that was asked for."""
+
+    vector_bytes: int
+    bfloat16: bool = False
+
+    def pairs(self, factor: View) -> bool:
+        return self.bfloat16 and factor.dtype == np.float32
+
+
 class Lowering:
     """The statements of one program. A subclass says what its scans and large products become."""
 
     place: Place  # of what it computes
 
-    def __init__(self, program: Program, vector_bytes: int) -> None:
-        self.program, self.vector_bytes = program, vector_bytes
+    def __init__(self, program: Program, machine: Machine) -> None:
+        self.program, self.machine, self.vector_bytes = program, machine, machine.vector_bytes
         self.values: dict[int, View] = {}
         self.statements: list[Statement] = []
         self.movable: set[Buffer] = set()

@@ -18,8 +18,8 @@ import numpy as np
 
 from minigrad import ops
 from minigrad.compiler.passes.fuse import fuse, settled
-from minigrad.compiler.passes.lower import Lowering, fits_the_kernel
-from minigrad.compiler.statements import Buffer, Pack, Place, Product, Statement, View
+from minigrad.compiler.passes.lower import Lowering, Machine, fits_the_kernel
+from minigrad.compiler.statements import Buffer, Pack, Pair, Place, Product, Statement, View
 from minigrad.tensors import Array, Shape
 from minigrad.tracing.program import Instruction, Program
 
@@ -38,13 +38,13 @@ class RowLoop(Statement):
 
 
 def lower_kernel(
-    program: Program, stable: int, vector_bytes: int, plan: Callable[[Instruction], Any]
+    program: Program, stable: int, machine: Machine, plan: Callable[[Instruction], Any]
 ) -> tuple[list[Statement], list[Statement], list[Array]]:
     """The statements that only need the inputs from `stable` on; the others; and their tables.
 
     The arguments are the inputs, the outputs and the tables. `plan` gives a scan's code and sizes.
     """
-    lowering = _Kernel(program, vector_bytes, plan)
+    lowering = _Kernel(program, machine, plan)
     slots = program.inputs + program.outputs
     arguments = [
         Buffer(Place.ARGUMENT, np.dtype(dtype), math.prod(shape), number).view(shape)
@@ -97,9 +97,9 @@ class _Kernel(Lowering):
     place = Place.WORKSPACE
 
     def __init__(
-        self, program: Program, vector_bytes: int, plan: Callable[[Instruction], Any]
+        self, program: Program, machine: Machine, plan: Callable[[Instruction], Any]
     ) -> None:
-        super().__init__(program, vector_bytes)
+        super().__init__(program, machine)
         self.plan = plan
         self.tables: list[Array] = []
         self.dense: dict[int, int] = {}  # from a transposed slot to a new one, which is not
@@ -158,6 +158,8 @@ class _Kernel(Lowering):
                 target = target.part(axis, start, part.shape[axis])
             part = part if 1 in part.strides[-2:] else self.copied(part)
             self.statements.append(Pack([target], [part], (row, column)))
+        if self.machine.pairs(panels):
+            self.statements.append(Pair([panels], [panels]))
         return panels
 
     def packed_slot(self, slot: int) -> View:
@@ -178,7 +180,9 @@ class _Kernel(Lowering):
     def _product(self, a: View, b: View) -> View:
         result = self.padded((*a.shape[:-1], b.shape[-1]), a.dtype)
         panels = self.packed(b.shape, [((0,) * len(b.shape), b)])
-        self.statements.append(Product([result], [a, panels], packed=True))
+        paired = self.machine.pairs(a)
+        a = self.copied(a) if paired and 1 not in a.strides[-2:] else a
+        self.statements.append(Product([result], [a, panels], packed=True, paired=paired))
         return result
 
     def scan(self, instruction: Instruction) -> list[View]:

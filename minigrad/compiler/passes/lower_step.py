@@ -21,7 +21,7 @@ import numpy as np
 
 from minigrad import ops
 from minigrad.compiler.passes.fuse import Dependencies, dependencies, fuse, settled
-from minigrad.compiler.passes.lower import Lowering, fits_the_kernel
+from minigrad.compiler.passes.lower import Lowering, Machine, fits_the_kernel
 from minigrad.compiler.statements import (
     Buffer,
     Clock,
@@ -59,8 +59,8 @@ class LoweredStep(NamedTuple):
     totals: list[View]
 
 
-def lower_step(scan: ScanSpec, vector_bytes: int) -> LoweredStep:
-    step, lowering = scan.step, _Step(scan, vector_bytes)
+def lower_step(scan: ScanSpec, machine: Machine) -> LoweredStep:
+    step, lowering = scan.step, _Step(scan, machine)
     flags = iter(scan.by_row)
 
     def operands(role: str, slots: Sequence[int], changing: int) -> list[View]:
@@ -79,7 +79,7 @@ def lower_step(scan: ScanSpec, vector_bytes: int) -> LoweredStep:
     totals = [*map(lowering.widened, totals)]
     enter, body, leave = lowering.loop(inputs, states + ys + totals)
 
-    start, flush = _Step(scan, vector_bytes), _Step(scan, vector_bytes)
+    start, flush = _Step(scan, machine), _Step(scan, machine)
     for total, recent in lowering.recent.items():
         flush.assign(total, [recent], fold=ops.add, adds_on=True)
         flush.fill(recent, 0)
@@ -96,8 +96,8 @@ def lower_step(scan: ScanSpec, vector_bytes: int) -> LoweredStep:
 class _Step(Lowering):
     place = Place.STEP
 
-    def __init__(self, scan: ScanSpec, vector_bytes: int, outer: _Step | None = None) -> None:
-        super().__init__(scan.step, vector_bytes)
+    def __init__(self, scan: ScanSpec, machine: Machine, outer: _Step | None = None) -> None:
+        super().__init__(scan.step, machine)
         self.spec, self.clock = scan, Clock()
         self.packed: dict[Buffer, Buffer] = outer.packed if outer else {}
         # Small terms are added up for a chunk before they join a total, so that none is lost.
@@ -148,7 +148,7 @@ class _Step(Lowering):
 
     def scan(self, instruction: Instruction) -> list[View]:
         scan, steps = instruction.get("scan"), instruction.get("steps")
-        inner = _Step(scan, self.vector_bytes, self)
+        inner = _Step(scan, self.machine, self)
 
         def at_each_time(x: View) -> View:
             return inner._window(x, x.strides[0], ())._replace(
@@ -186,17 +186,16 @@ class _Step(Lowering):
             buffer = self.packed.setdefault(
                 weights.buffer, Buffer(Place.SHARED, a.dtype, panels.buffer.size, at)
             )
-            sources, packed = (
-                [self._evenly_spaced(a), panels._replace(buffer=buffer).broadcast(b.shape)],
-                True,
-            )
+            a = self.copied(a) if self.machine.pairs(a) and a.strides[-1] != 1 else a
+            a, b = self._evenly_spaced(a), panels._replace(buffer=buffer).broadcast(b.shape)
+            how = {"packed": True, "paired": self.machine.pairs(a)}
         elif fits_the_kernel(a, b) and a.shape[-2] * math.prod(b.shape[-2:]) >= WORTH_A_CALL:
-            sources, packed = [a, self._in_vectors(b)], False
+            b, how = self._in_vectors(b), {}
         else:
             return None
         result = self.padded(shape, a.dtype)
         self.movable.discard(result.buffer)
-        self.statements.append(Product([result], sources, packed))
+        self.statements.append(Product([result], [a, b], **how))
         return result
 
     def _evenly_spaced(self, x: View) -> View:
@@ -253,7 +252,8 @@ class _Step(Lowering):
             in_rows = in_rows and total.strides[-2] == round_up(shape[-1], lanes)
             if total.buffer.place is Place.BY_THREAD and in_rows and a.size and b.size:
                 sources = [self._kept(a), self._kept(self._in_vectors(b))]
-                self.statements.append(Product([total], sources, adds_on=True))
+                paired = self.machine.pairs(a) and sources[0].strides[-2] == 1
+                self.statements.append(Product([total], sources, adds_on=True, paired=paired))
             else:
                 target = self._recent(total).reshaped(shape)
                 assert target is not None  # it only gains axes of size 1

@@ -16,6 +16,7 @@ from minigrad.compiler.llvm.driver import SLACK, driver
 from minigrad.compiler.llvm.jobs import Entry, Jobs
 from minigrad.compiler.llvm.row_loop import BETWEEN_POLLS, Sizes
 from minigrad.compiler.llvm.step import StepCode
+from minigrad.compiler.passes.lower import Machine
 from minigrad.compiler.passes.lower_kernel import lower_kernel
 from minigrad.compiler.passes.lower_step import lower_step
 from minigrad.compiler.passes.pipeline import finish
@@ -37,12 +38,12 @@ class Fault(Exception):
 class Kernel:
     """The inputs from `stable` on are arrays that never change, and that calls tend to share."""
 
-    def __init__(self, program: Program, stable: int) -> None:
+    def __init__(self, program: Program, stable: int, precision: str | None = None) -> None:
         self.program, self.stable = finish(program), stable
         self.input_shapes = [program.specs[slot].shape for slot in program.inputs]
         self.input_dtypes = [np.dtype(program.specs[slot].dtype) for slot in program.inputs]
         self._for_threads = functools.lru_cache(maxsize=2)(
-            functools.partial(Call, self.program, stable)
+            functools.partial(Call, self.program, stable, precision)
         )
         self._serial: Call | None = None  # if no number of threads would be any use
 
@@ -69,24 +70,28 @@ class Kernel:
 
 
 @functools.lru_cache(maxsize=256)
-def _step_code(scan: ScanSpec, host: target.Target) -> StepCode:
-    return StepCode(lower_step(scan, host.vector_bytes), host)
+def _step_code(scan: ScanSpec, machine: Machine, host: target.Target) -> StepCode:
+    return StepCode(lower_step(scan, machine), host)
 
 
-def step_code(scan: ScanSpec) -> StepCode:
+def step_code(scan: ScanSpec, machine: Machine) -> StepCode:
     """The same for any sizes, and for either direction."""
     plain = scan._replace(reverse=False, ragged=False, checkpoint=False, derivative=False)
-    return _step_code(plain, target.host())
+    return _step_code(plain, machine, target.host())
 
 
 class Call:
     """A kernel's tables, for one number of threads. The setup's is run when the weights change."""
 
-    def __init__(self, program: Program, stable: int, most_threads: int) -> None:
+    def __init__(
+        self, program: Program, stable: int, precision: str | None, most_threads: int
+    ) -> None:
         self.stable, self.target, self.wants_threads = stable, target.host(), False
         self.output_shapes = [program.specs[slot].shape for slot in program.outputs]
         self.output_dtypes = [np.dtype(program.specs[slot].dtype) for slot in program.outputs]
         self.code: list[object] = []  # kept, so that it is not freed
+        bfloat16 = precision == "bfloat16" and self.target.has_bfloat16
+        machine = Machine(self.target.vector_bytes, bfloat16)
 
         def threads_for(work: int) -> int:
             self.wants_threads |= work >= 2 * threads.WORTH_THREADS
@@ -94,7 +99,7 @@ class Call:
 
         def plan(instruction: Instruction) -> tuple[StepCode, Sizes]:
             sizes = dict(instruction.settings)
-            self.code.append(code := step_code(sizes["scan"]))
+            self.code.append(code := step_code(sizes["scan"], machine))
             return code, threads.share_out(code, **sizes, threads_for=threads_for)
 
         def locate(view: View) -> tuple[int, int]:
@@ -105,7 +110,7 @@ class Call:
             return count + (buffer.place is Place.WORKSPACE), buffer.at + offset
 
         with target.lock:
-            setup, rest, self.tables = lower_kernel(program, stable, self.target.vector_bytes, plan)
+            setup, rest, self.tables = lower_kernel(program, stable, machine, plan)
             count = len(program.inputs + program.outputs) + len(self.tables)
             self.setup_bytes, self.workspace_bytes = memory.lay_out(setup + rest)
             jobs = Jobs(setup + rest, self.target, locate, threads_for)
