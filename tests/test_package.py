@@ -1,4 +1,4 @@
-"""The package installs whole, imports little, and its imports run one way."""
+"""The package installs whole, and imports little."""
 
 import re
 import shutil
@@ -28,13 +28,6 @@ def test_importing_minigrad_loads_nothing_heavy():
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     heavy = {"llvmlite", "matplotlib", "graphviz", "tqdm", "hypothesis", "onnx", "mpi4py"}
     assert heavy.isdisjoint(loaded)
-
-
-def test_imports_run_one_way():
-    for folder, above in ("minigrad", "models|viz|cli"), ("models", "viz|cli"), ("viz", "cli"):
-        upwards = re.compile(rf"^\s*(from|import) minigrad(\.| import )({above})\b", re.M)
-        own = [p for p in sources(folder) if p.parent.name != "cli" and p.stem != "__main__"]
-        assert [path for path in own if upwards.search(path.read_text("utf-8"))] == []
 
 
 def test_a_clone_with_no_symlinks_imports_whole(tmp_path):

@@ -9,15 +9,14 @@ from __future__ import annotations
 
 import functools
 import time
-import types
 import weakref
 import zlib
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from enum import Enum
 from typing import Any
 
-from minigrad.loops.snapshot import contents, names_in, side_effect_of
+from minigrad.loops.settings import Settings
+from minigrad.loops.snapshot import side_effect_of
 from minigrad.tensors import NUMBERS, Tensor, Value
 from minigrad.tracing.plain_loop import FlatStep, PlainLoop
 from minigrad.tracing.program import Program, Rewriter, Spec
@@ -34,6 +33,7 @@ class Audit:
     repeats: int = 0
     seconds: float = 0.0
     looked: bool = False  # for side effects
+    numbers: Sequence[float] = ()  # the settings that it looked with
     side_effect: str | None = None
     constants: Sequence[Any] = ()  # the `fingerprint` of those that it last repeated with
 
@@ -74,8 +74,11 @@ def audited(
     try:
         first = trace_next()
         program, constants = first.program(), [*first.constants.values()]
-        audit, marks = _audit_of(program, outline(step)), fingerprint(constants)
-        least = 0 if marks == audit.constants else REPEATS_AFTER_A_CHANGE
+        settings, marks = Settings(step), fingerprint(constants)
+        audit = _audit_of(program, settings.outline)
+        # A number that has passed a threshold may have switched a side effect on.
+        audit.looked &= settings.numbers == audit.numbers
+        least = 0 if audit.looked and marks == audit.constants else REPEATS_AFTER_A_CHANGE
         while len(traces) < loop.steps and not audit.side_effect:
             if len(traces) > least and (audit.repeats >= REPEATS or audit.seconds >= SECONDS):
                 break
@@ -83,8 +86,10 @@ def audited(
                 start, trace = time.perf_counter(), trace_next()
                 audit.seconds += time.perf_counter() - start
             else:  # not at the first step, which may fill caches
-                trace, audit.side_effect = side_effect_of(step, trace_next)
-                audit.looked = True
+                trace, audit.side_effect = side_effect_of(
+                    step, trace_next, briefly=audit.repeats > 0
+                )
+                audit.looked, audit.numbers = True, settings.numbers
             obstacle = difference(program, constants, trace.program(), trace.constants.values())
             if obstacle and not audit.side_effect:
                 audit.repeats, audit.seconds = 0, 0.0
@@ -135,30 +140,3 @@ def _mark(x: Tensor) -> int:
 
 
 _marks: dict[int, int] = {}
-
-
-def outline(thing: Any, names: frozenset[str] = frozenset(), depth: int = 4) -> Any:
-    """A step's code, and the settings near it that may switch on what leaves no mark on a trace.
-
-    Those are flags, words, and whether something is 0 or None. `names` say where to look further.
-    """
-    kind: Any = type(thing)
-    if kind in NUMBERS:
-        return bool(thing)
-    if kind is str or issubclass(kind, Enum):
-        return thing.isalpha() and thing if kind is str else thing.name
-    if kind is types.FunctionType and depth:
-        code, near = thing.__code__, [*map(contents, thing.__closure__ or ())]
-        used = map(thing.__globals__.get, code.co_names)
-        near += [x for x in used if type(x) is not kind or x.__globals__ is thing.__globals__]
-        return code, *[outline(each, names_in(code), depth - 1) for each in near]
-    if kind is types.MethodType and type(function := thing.__func__) is types.FunctionType:
-        own = outline(thing.__self__, names_in(function.__code__), depth)
-        return own, outline(function, names, depth)
-    held = thing if kind is dict else getattr(thing, "__dict__", None)
-    if not depth or type(held) is not dict or len(held) > 100:
-        return kind
-    return kind, *[
-        outline(x, names, depth - 1) if key in names else x if type(x) is bool else x is None
-        for key, x in held.items()
-    ]

@@ -53,9 +53,15 @@ def contents(cell: types.CellType) -> Any:
         return None
 
 
-def side_effect_of(function: Any, run: Callable[[], T]) -> tuple[T, str | None]:
-    """The result of `run`, which calls `function`, and what else that did, if anything."""
-    before, heard = Snapshot(function), []
+def side_effect_of(
+    function: Any, run: Callable[[], T], briefly: bool = False
+) -> tuple[T, str | None]:
+    """The result of `run`, which calls `function`, and what else that did, if anything.
+
+    Looking `briefly` leaves out the attributes that no code mentions.
+    """
+    unmentioned = 0 if briefly else MOST_UNMENTIONED
+    before, heard = Snapshot(function, unmentioned), []
 
     def listen(frame: types.FrameType, event: str, called: Any) -> None:
         if event == "c_call" and _acts_unseen(called) and not _is_ours(frame.f_globals):
@@ -69,7 +75,7 @@ def side_effect_of(function: Any, run: Callable[[], T]) -> tuple[T, str | None]:
     finally:
         if profiler is None:
             sys.setprofile(None)
-    return result, next(iter(heard), None) or before.difference(Snapshot(function))
+    return result, next(iter(heard), None) or before.difference(Snapshot(function, unmentioned))
 
 
 def _acts_unseen(function: Any) -> bool:
@@ -89,7 +95,7 @@ def _acts_unseen(function: Any) -> bool:
 class Snapshot:
     """For each thing that was reached, the nearest variable's name and a fact that would change."""
 
-    def __init__(self, root: Any) -> None:
+    def __init__(self, root: Any, unmentioned: int) -> None:
         self.facts: list[tuple[str, Any]] = []
         self.things: list[tuple[str, Any]] = [("something", root)]
         self._mentioned = {"forward"}  # which is what calling a module means
@@ -99,7 +105,7 @@ class Snapshot:
         self._walk(sys.maxsize)
         self.things += self._set_aside or ()
         self._set_aside = None
-        self._walk(len(self.facts) + MOST_UNMENTIONED)
+        self._walk(len(self.facts) + unmentioned)
 
     def _walk(self, most: int) -> None:
         while fresh := self.things[len(self.facts) : most]:

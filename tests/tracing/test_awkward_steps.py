@@ -461,3 +461,21 @@ def test_an_awkward_step_equals_the_plain_loop(name, tmp_path, monkeypatch):
         plain_results, plain_effects = history_of(name, tmp_path, monkeypatch)
     np.testing.assert_allclose(results, plain_results, rtol=1e-9, atol=1e-12)
     assert effects == plain_effects
+
+
+@pytest.mark.parametrize("holder", [lambda: {"epoch": 0}, lambda: [0]])
+def test_a_threshold_may_switch_a_side_effect_on(holder):
+    settings, log = holder(), []
+    key = "epoch" if type(settings) is dict else 0
+
+    def step(h, _):
+        if (settings["epoch"] if key else settings[0]) > 5:
+            log.append(1)
+        return h * 0.5, None
+
+    for settings[key] in range(1, 6):
+        mg.scan(step, 1.0, steps=300)
+    with pytest.warns(mg.PlainLoopWarning, match="changes log"):
+        for settings[key] in range(6, 8):
+            mg.scan(step, 1.0, steps=300)
+    assert len(log) == 600
