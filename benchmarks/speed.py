@@ -100,7 +100,7 @@ def print_table(table, rows, seconds, peers_file):
     peers = [at_its_best(peer, table.kind, seconds, rows, peers_file) for peer in table.peers]
     ratios, notes = [], []
     for ours, row, *theirs in zip(
-        measure("minigrad", table.kind, CORES, seconds, rows), rows, *peers
+        measure("minigrad", table.own_kind or table.kind, CORES, seconds, rows), rows, *peers
     ):
         shape, results = ", ".join(map(str, row[1:])), dict(zip(libraries, [ours, *theirs]))
         wrong = faults(results, table.tolerance)

@@ -20,9 +20,10 @@ class Table(NamedTuple):
     flops: Callable | None = None
     per_step: bool = False
     tolerance: float = 2e-3
+    own_kind: str | None = None  # minigrad's function, if it has two for the peers' one
 
     def rows(self, seed=None):
-        draw = random.Random(f"{seed} {self.title}")
+        draw = random.Random(f"{seed} {self.title.partition(',')[0]}")
         return self.listed if seed is None else [self.redraw(row, draw) for row in self.listed]
 
 
@@ -93,6 +94,14 @@ TABLES = {
     "papers": Table(
         "Recurrences from papers", "paper", ["jax"], [p.row for p in PAPERS.values()], nearby
     ),
+    "papers-jit": Table(
+        "Recurrences from papers, under jit",
+        "paper",
+        ["jax"],
+        [p.row for p in PAPERS.values()],
+        nearby,
+        own_kind="jit_paper",
+    ),
     "jvp": Table("jvp through scan", "jvp", ["jax"], LOOPS, NARROW),
     "second": Table("A gradient of a gradient through scan", "second", ["jax"], LOOPS, NARROW),
     "loop": Table("A hand-written loop", "loop", ["torch", "autograd"], LOOPS, NARROW),
@@ -141,4 +150,5 @@ def trial(table, which=0, seed=None, library="minigrad"):
     """One row, by its cell's name or its place, for profiling: `trial("papers", "ctc").run()`."""
     found = TABLES[table].rows(seed)
     place = which if isinstance(which, int) else [row.cell for row in found].index(which)
-    return maker(library, TABLES[table].kind)(found[place])
+    kind = (library == "minigrad" and TABLES[table].own_kind) or TABLES[table].kind
+    return maker(library, kind)(found[place])

@@ -128,11 +128,12 @@ def jit_loop(row):
     return loop(row, mg.jit)
 
 
-def _trial(job):
+def _trial(job, decorate=lambda function: function):
     parameters = job.model.parameters() if job.backward else []
     data = [tuple(map(mg.tensor, x)) if type(x) is tuple else mg.tensor(x) for x in job.data]
 
-    def run():
+    @decorate
+    def run(*data):
         if not job.backward:
             with mg.no_grad():
                 return job.function(job.model, *data)
@@ -141,12 +142,18 @@ def _trial(job):
         return loss
 
     return Trial(
-        run, lambda y: norms(y.numpy(), *(p.grad for p in parameters)), lambda: _renew(parameters)
+        lambda: run(*data),
+        lambda y: norms(y.numpy(), *(p.grad for p in parameters)),
+        lambda: _renew(parameters),
     )
 
 
 def paper(row):
     return PAPERS[row.cell].trial(row, _trial)
+
+
+def jit_paper(row):
+    return PAPERS[row.cell].trial(row, lambda job: _trial(job, mg.jit))
 
 
 def inference(row):
