@@ -31,7 +31,7 @@ def chain_rule(
             continue
         if visit is not None:
             arrived = {i: visit(node, i, g) for i, g in arrived.items()}
-        if positions and not totals.add_in_place(node, arrived):
+        if positions and not (node.op is ops.index_op and totals.add_in_place(node, arrived)):
             for x, gradient in apply_rules(node, arrived, positions, create_graph):
                 totals.add(x, gradient)
 
@@ -40,11 +40,11 @@ def apply_rules(
     node: Node, arrived: dict[int, Value], positions: Sequence[int], create_graph: bool = False
 ) -> list[tuple[Tensor, Value]]:
     """The inputs at these positions, each with its gradient, in its own shape and dtype."""
-    op, y, inputs = node.op, node.result, node.values
+    op, y, inputs, settings = node.op, node.result, node.values, node.settings
     g = [*map(arrived.get, range(len(y)))] if type(y) is tuple else arrived[0]
     if create_graph:
         y, inputs = node.outputs(), tuple(map(_in_graph, node.inputs, inputs))
-    joint = op.joint(g, y, *inputs, **node.settings) if op.joint else None
+    joint = op.joint(g, y, *inputs, **settings) if op.joint else None
     if callable(joint):  # it can save work by knowing which gradients are wanted
         joint = joint(positions)
 
@@ -54,7 +54,9 @@ def apply_rules(
             gradient = joint[i]
         else:
             rule = op.rules[i] if i < len(op.rules) else None
-            gradient = rule and rule(g, y, *inputs, **node.settings)
+            gradient = rule and (
+                rule(g, y, *inputs, **settings) if settings else rule(g, y, *inputs)
+            )
         if gradient is None:
             continue
         value = node.values[i]
@@ -77,8 +79,10 @@ class Totals(dict[Any, dict[int, Value]]):
             self.add(y, g)
 
     def add(self, x: Tensor, g: Value) -> None:
-        arrived = self.setdefault(x.node or x, {})
-        arrived[x.index] = arrived[x.index] + g if x.index in arrived else g
+        if (arrived := self.get(x.node or x)) is None:
+            self[x.node or x] = {x.index: g}
+        else:
+            arrived[x.index] = arrived[x.index] + g if x.index in arrived else g
 
     def of(self, x: Tensor) -> Value:
         return self.get(x.node or x, {}).get(x.index)
@@ -86,10 +90,7 @@ class Totals(dict[Any, dict[int, Value]]):
     def add_in_place(self, node: Node, arrived: dict[int, Value]) -> bool:
         """The first x[t] leaves x a gradient that nothing else holds. The rest add into it, because
         a whole array of zeros for each would make a loop over t quadratic."""
-        if node.op is not ops.index_op or type(arrived[0]) not in (
-            np.ndarray,
-            node.result.dtype.type,
-        ):
+        if type(arrived[0]) not in (np.ndarray, node.result.dtype.type):
             return False
         x = node.inputs[0]
         if x.key in self.scattered and type(total := self.of(x)) is np.ndarray:

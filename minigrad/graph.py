@@ -100,7 +100,7 @@ class Op:
                 return self(*map(operand, inputs), **settings)
 
         try:
-            result = self.forward(*values, **settings)
+            result = self.forward(*values, **settings) if settings else self.forward(*values)
         except ValueError as error:
             self.explain(error, values, settings)
             raise
@@ -108,7 +108,8 @@ class Op:
             check_finite(self.name, mode.step, values, result, self.passes_nan)
 
         several = type(result) is tuple
-        result = result if several else np.asarray(result)
+        if not several and type(result) is not np.ndarray:
+            result = np.asarray(result)
         tracked = bool(needs_grad) and self.differentiable
         # Figures and timelines follow all of a loop, even where no gradient does.
         if mode.grad and (tracked or several or mode.named is not None):

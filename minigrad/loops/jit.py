@@ -81,7 +81,7 @@ class Jit:
             if mode.trace is not None or mode.eager or mode.anomaly or self.impure:
                 return function(*arguments, **options)
             last = self.last
-            if last is None or (result := last(arguments, options)) is AGAIN:
+            if last is None or (result := last.call(arguments, options)) is AGAIN:
                 return self._look_up(arguments, options)
             return result
 
@@ -94,7 +94,7 @@ class Jit:
         known = next((k for k in self.known.get(key, ()) if k.serves(arguments, options)), None)
         if known is not None and known.audited:
             self.last, self.misses = known, []
-            return known(arguments, options)
+            return known.call(arguments, options)
         if obstacle := compiler.obstacle():
             self._give_up(f"jit runs functions as plain Python, because {obstacle}")
         elif self._is_restless(arguments, options):
@@ -215,6 +215,7 @@ class Jit:
             self.known.pop(next(iter(self.known)), None)
         self.known[key] = [known, *self.known.get(key, ())][:MOST_TRACES]
         self.last = None
+        known.forget()
 
         def drop(_: object) -> None:
             self.known.pop(key, None)

@@ -69,7 +69,7 @@ class Plain:
             self.forget()
         return self.match(arguments, options)
 
-    def __call__(self, arguments: Any, options: Any) -> Any:
+    def call(self, arguments: Any, options: Any) -> Any:
         return self.function(*arguments, **options) if self.serves(arguments, options) else AGAIN
 
     def forget(self) -> None:
@@ -127,6 +127,8 @@ class Replay(Plain):
         stable = len(inputs) if self.effects.assigned else first
         self.compiled = compiled(program, needs_grad, stable, trace.precision, len(trace.outputs))
         self.has_graph = any(self.compiled.tracked)
+        places = {id(x): i for i, x in enumerate(self.constants)}
+        self.places = [places.get(id(x)) for x in self.effects.assigned]
         self.has_effects = any(self.effects[2:]) or bool(self.writes)
         self._write_match(call, learns, pinned)
 
@@ -190,7 +192,7 @@ class Replay(Plain):
         ]
         return [np.ascontiguousarray(x._value) for x in data], data
 
-    def __call__(self, arguments: Any, options: Any) -> Any:
+    def call(self, arguments: Any, options: Any) -> Any:
         if (found := self.serves(arguments, options)) is None:
             return AGAIN
         result = self.run(*found)
@@ -217,7 +219,7 @@ class Replay(Plain):
         else:
             tensors = [*map(wrap, results[: self.compiled.count])]
         if self.has_effects:
-            self._commit(results[self.compiled.count :])
+            self._commit(results[self.compiled.count :], bound)
         return self.build(tensors)
 
     def _bind(self, arrays: list[Array]) -> Bound:
@@ -226,7 +228,7 @@ class Replay(Plain):
         dense, call = kernel.arrays_of(values, len(arrays)), kernel.current()
         return Bound(version, values, dense, call, call.set_up(arrays + dense, [*arrays, *values]))
 
-    def _commit(self, results: Sequence[Array]) -> None:
+    def _commit(self, results: Sequence[Array], bound: Bound) -> None:
         effects, rest = self.effects, iter(results)
         for x, array in zip(effects.assigned, rest):
             x._value = array
@@ -234,9 +236,13 @@ class Replay(Plain):
             x.stored_grad = array
         for x in effects.cleared:
             x.stored_grad = None
-        if effects.assigned:
+        if effects.assigned:  # the next update starts from these, unless more has changed by then
             Changes.values += 1
-            self.forget()
+            values, arrays = [*bound.values], [*bound.arrays]
+            for i, array in zip(self.places, results):
+                if i is not None:
+                    values[i] = arrays[i] = array
+            self.bound = Bound(bound.version + 1, values, arrays, bound.call, bound.setup)
         set_attributes(self.writes)
 
     def forget(self) -> None:

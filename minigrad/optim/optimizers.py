@@ -67,9 +67,9 @@ class Optimizer(Watched):
         gradients: list[Value] = [p.grad for p in self.parameters]
         rule, numbers = self.rule(self.counts + 1, **self.settings)
         table = ops.stack([number + np.zeros(len(gradients)) for number in numbers], 1)
-        for i, (p, g, moments) in enumerate(zip(self.parameters, gradients, self.moments)):
+        for p, g, moments, row in zip(self.parameters, gradients, self.moments, table):
             if g is not None:
-                w, g, row = (ops.astype(x, moments[0].dtype) for x in (p, g, table[i]))
+                w, g, row = (ops.astype(x, moments[0].dtype) for x in (p, g, row))
                 for x, values in zip([p, *moments], rule(w, g, *moments, *row)):
                     x.assign(values)
         self.counts.assign(self.counts + [g is not None for g in gradients])

@@ -62,11 +62,11 @@ def _for_one_row(scan: ScanSpec) -> ScanSpec:
     return scan._replace(step=step, by_row=tuple(slot in axes for slot in flagged))
 
 
-def by_rows(scan: ScanSpec, inputs: Sequence[Value], steps: int) -> list[Value]:
-    """Record the scan with a step for one row."""
+def by_rows(scan: ScanSpec, inputs: Sequence[Value], steps: int, run: Value) -> list[Value]:
+    """Record the scan with a step for one row. `run` stands in for `scan_op`."""
     rows = find_rows(scan)
     if rows is None and scan.ragged:
-        return _masked(scan, inputs, steps, by_rows)
+        return _masked(scan, inputs, steps, functools.partial(by_rows, run=run))
     batch, axes = rows or Rows(1, {})
     step = scan.step
 
@@ -86,7 +86,7 @@ def by_rows(scan: ScanSpec, inputs: Sequence[Value], steps: int) -> list[Value]:
         return shaped(_moved(y, time, time + axes[slot]), shape)
 
     states, xs, constants, lengths = scan.given([*zip(inputs, (*step.inputs, -1))])
-    results = scan_op(
+    results = run(
         *(rows_first(x, slot, 0) for x, slot in states),
         *(rows_first(x, slot, 1) for x, slot in xs),
         *(rows_first(x, slot, 0) if slot in axes else x for x, slot in constants),

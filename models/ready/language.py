@@ -25,7 +25,6 @@ Text = Sequence[Hashable]
 
 SHORTEST_TEXT = 32
 MOST_HELD_OUT = 250_000  # more would slow each check down, and tell no more
-STRETCH = 128  # steps in each scan of `generate`, so that one program serves any length
 
 
 class LanguageModel(ReadyModel):
@@ -181,7 +180,7 @@ class LanguageModel(ReadyModel):
         check_sizes(top_k=1 if top_k is None else top_k)
         if not 0 <= temperature < math.inf:
             raise ValueError(f"temperature must be a finite number, 0 or more, not {temperature!r}")
-        ids, size, drawn = self._prompt(prompt), len(self.vocabulary), []
+        ids = self._prompt(prompt)
 
         def step(state: Any, given: Value) -> tuple[Any, Value]:
             """Read the prompt's token, or after its end the last one drawn, and draw the next."""
@@ -189,22 +188,15 @@ class LanguageModel(ReadyModel):
             y = self.embedding(mg.where(given < 0, token, given))
             for i, cell in enumerate(self.recurrent.cells):
                 states[i], y = cell.step(states[i], y)
-            logits = self.head(y).astype(float)
-            if top_k is not None:
-                logits = mg.where(logits < _kth_largest(logits, min(top_k, size)), -np.inf, logits)
-            # Adding Gumbel noise and taking the largest draws from softmax(logits / T).
-            gumbel = -mg.log(-mg.log(mg.random.uniform(logits.shape, float)))
-            token = mg.argmax(logits + float(temperature) * gumbel, -1)
+            token = _drawn(self.head(y).astype(float), float(temperature), top_k)
             return (token, *states), token
 
         steps = len(ids) - 1 + length
-        given = np.pad(ids, (0, length + STRETCH), constant_values=-1)[:, None]
+        # A few padded lengths, so that a few programs serve all.
+        given = np.pad(ids, (0, rounded_up(steps + 64) - len(ids)), constant_values=-1)[:, None]
         with self._predicting():
             state = np.zeros(1, int), *(unflatten(*each) for each in self._initial_states(1))
-            for t in range(0, steps, STRETCH):
-                lengths = [min(steps - t, STRETCH)]
-                state, ys = mg.scan(step, state, given[t : t + STRETCH], lengths=lengths)
-                drawn += ys.numpy()[:, 0].tolist()
+            drawn = mg.scan(step, state, given, lengths=[steps])[1].numpy()[:, 0].tolist()
         tokens = [self.vocabulary.tokens[i] for i in drawn[len(ids) - 1 : steps]]
         return "".join(tokens) if self.facts["characters"] else tokens
 
@@ -217,6 +209,17 @@ class LanguageModel(ReadyModel):
         if len(text) and isinstance(text, str) and not self.facts["characters"]:
             raise TypeError("this model learnt a list of tokens, so give it a list, not a string")
         return self.vocabulary.encode(_listed(text))
+
+
+def _drawn(logits: Value, temperature: float, top_k: int | None) -> Value:
+    """A token for each row, from softmax(logits / temperature)."""
+    if temperature == 0:
+        return mg.argmax(logits, -1)
+    weights = mg.exp((logits - logits.max(-1, keepdims=True)) / temperature)
+    if top_k is not None:
+        weights = mg.where(logits < _kth_largest(logits, min(top_k, logits.shape[-1])), 0, weights)
+    totals = mg.cumsum(weights, -1)
+    return (totals <= mg.random.uniform((len(totals), 1), float) * totals[:, -1:]).sum(-1)
 
 
 def _kth_largest(x: Value, k: int) -> Value:

@@ -10,7 +10,7 @@ from minigrad.compiler.passes.checkpoint import in_stretches
 from minigrad.compiler.passes.expand import expand
 from minigrad.compiler.passes.hoist import run_hoisted
 from minigrad.compiler.passes.products import merge_products
-from minigrad.compiler.passes.promote import promote
+from minigrad.compiler.passes.promote import promoter
 from minigrad.compiler.passes.slices import split_slices
 from minigrad.compiler.statements import Map, Product
 from minigrad.models import LSTM
@@ -48,7 +48,8 @@ def scan_in(program):
 
 def test_promote_leaves_each_op_one_dtype():
     specs = [Spec((3,), np.dtype("f4")), Spec((3,), np.dtype(bool))]
-    program = promote(trace(lambda x, mask: [x * 0.5 * mask], specs))
+    program = trace(lambda x, mask: [x * 0.5 * mask], specs)
+    program = rewrite(program, promoter(program))
     products = [each for each in program.instructions if each.op is mg.multiply]
     assert {spec for each in products for spec in program.specs_of(each.inputs)} == {
         Spec((3,), np.dtype("f4")),
@@ -73,7 +74,7 @@ def test_hoist_moves_what_no_step_changes():
 def test_rows_tells_a_mask_from_a_bias_when_the_batch_equals_the_width():
     specs = floats((4, 4), (4, 4), (4, 4), (4,))
     step = trace(lambda h, mask, W, b: [h * mask @ W + b], specs)
-    scan = scan_in(trace(lambda *given: by_rows(ScanSpec(step, 1, 0), given, 2), specs))
+    scan = scan_in(trace(lambda *given: by_rows(ScanSpec(step, 1, 0), given, 2, scan_op), specs))
     assert scan.by_row == (True, False, False)
     assert scan.step.specs[scan.step.outputs[0]].shape == (1, 4)
 

@@ -1,7 +1,8 @@
 """The one native call: it goes down a table, and has the threads do each job in it.
 
-The table starts with how many arrays the call has, and whether it is long enough to release the
-GIL. Then, for each job: its address, its parts, the length of a part's record or 0 if they share
+The table starts with how many arrays the call has, whether it is long enough to release the GIL,
+and whether its workspace fits on the stack.
+Then, for each job: its address, its parts, the length of a part's record or 0 if they share
 one, how many numbers follow, whether to look for Ctrl-C afterwards, and the records. A 0 ends it.
 
 Asking Python for an array's address costs a microsecond, and a call has dozens of arrays. So the
@@ -19,6 +20,7 @@ from minigrad.compiler.llvm.maps import INTERRUPTED
 from minigrad.compiler.llvm.target import Target, load_for_good
 
 SLACK = 192  # spare bytes in a workspace: for aligning it, and for reading a last vector
+ON_THE_STACK = 1 << 15  # bytes; a workspace up to this size needs no memory from Python
 
 
 class Job:
@@ -65,8 +67,10 @@ def driver(target: Target) -> Any:
     with code.loop(0, count) as i:
         address = (items[i] + object.__basicsize__).pointer("i64")[0]
         addresses[i] = (i < count - 2).choose(address, (address + 63) & -64)
+    with code.when(table[2].differs(0)):
+        addresses[count - 1] = (code.allocate("u8", 1, ON_THE_STACK + SLACK).address() + 63) & -64
 
-    status, thread, at = code.record([0]), Variable(code.constant(0)), Variable(code.constant(2))
+    status, thread, at = code.record([0]), Variable(code.constant(0)), Variable(code.constant(3))
     with code.when(is_long):
         thread.set(code.external("PyEval_SaveThread", "i64", 1))
     with code.repeat(lambda: table[at.get()].differs(0) & status[0].equals(0)):

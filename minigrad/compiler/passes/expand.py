@@ -11,11 +11,11 @@ from minigrad.tracing.tracer import watch_op
 
 def expand(program: Program) -> Program:
     while any(each.op.in_ops or each.op is watch_op for each in program.instructions):
-        program = rewrite(program, _opened)
+        program = rewrite(program, opened)
     return program
 
 
-def _opened(instruction: Instruction, operands: list[Value]) -> Value:
+def opened(instruction: Instruction, operands: list[Value]) -> Value:
     op = instruction.op
     if op is watch_op:
         return operands[0]

@@ -2,30 +2,29 @@
 
 import functools
 import itertools
+from collections.abc import Callable
 
 from minigrad import ops
 from minigrad.compiler.passes.checkpoint import in_stretches
-from minigrad.compiler.passes.expand import expand
+from minigrad.compiler.passes.expand import expand, opened
 from minigrad.compiler.passes.hoist import hoisted, run_hoisted
 from minigrad.compiler.passes.products import merge_products
-from minigrad.compiler.passes.promote import promote
+from minigrad.compiler.passes.promote import promoter
 from minigrad.compiler.passes.slices import split_slices
 from minigrad.tensors import Value
-from minigrad.tracing.program import Instruction, Program, ScanSpec
+from minigrad.tracing.program import Instruction, Program, Rewriter, ScanSpec
 from minigrad.tracing.requests import differentiate
 from minigrad.tracing.rewriting import rewrite
 from minigrad.tracing.rows import by_rows
-from minigrad.tracing.scans import with_saved_values
+from minigrad.tracing.scans import scan_op, with_saved_values
 from minigrad.tracing.tracer import gradients_op
 
 
 @functools.lru_cache(maxsize=64)
 def prepare(program: Program) -> Program:
     """The program with each scan in the form that runs best, and its gradients written out."""
-    program = promote(program)
     scans = [each for each in program.instructions if each.get("scan") and not each.get("batch")]
-    if scans:
-        program = rewrite(rewrite(program, _for_one_row), _merged)
+    program = rewrite(program, _by_kind(_for_one_row, promoter(program)))
     if any(each.get("scan").checkpoint for each in scans):
         program = rewrite(program, in_stretches)
     program = split_slices(program)
@@ -34,29 +33,34 @@ def prepare(program: Program) -> Program:
     return program
 
 
-def _for_one_row(instruction: Instruction, operands: list[Value]) -> Value:
-    if not (scan := instruction.get("scan")) or instruction.get("batch"):
+def _by_kind(for_scans: Callable[..., Value], for_others: Rewriter) -> Rewriter:
+    """Two passes in one, because each new length takes them again."""
+
+    def rewriter(instruction: Instruction, operands: list[Value]) -> Value:
+        if instruction.op is scan_op:
+            return for_scans(*operands, **dict(instruction.settings))
+        return for_others(instruction, operands)
+
+    return rewriter
+
+
+def _for_one_row(*inputs: Value, scan: ScanSpec, steps: int, batch: int | None = None) -> Value:
+    if batch:
         return None
-    scan, operands = hoisted(scan._replace(step=_promoted(scan.step)), operands)
-    return by_rows(scan, operands, instruction.get("steps"))
+    return by_rows(*hoisted(scan._replace(step=_promoted(scan.step)), inputs), steps, _merged)
 
 
 @functools.lru_cache(maxsize=256)
 def _promoted(step: Program) -> Program:
-    def inner(instruction: Instruction, operands: list[Value]) -> Value:
-        if scan := instruction.get("scan"):
-            scan = scan._replace(step=_promoted(scan.step), checkpoint=False)
-            return run_hoisted(scan, operands, steps=instruction.get("steps"))
-        return None
+    def inner(*inputs: Value, scan: ScanSpec, steps: int) -> Value:
+        scan = scan._replace(step=_promoted(scan.step), checkpoint=False)
+        return run_hoisted(scan, inputs, steps=steps)
 
-    return rewrite(promote(step), inner)
+    return rewrite(step, _by_kind(inner, promoter(step)))
 
 
-def _merged(instruction: Instruction, operands: list[Value]) -> Value:
-    sizes = dict(instruction.settings)
-    if not (scan := sizes.pop("scan", None)):
-        return None
-    return run_hoisted(_with_merged_products(scan, _shared(scan)), operands, **sizes)
+def _merged(*inputs: Value, scan: ScanSpec, **sizes: int) -> Value:
+    return run_hoisted(_with_merged_products(scan, _shared(scan)), inputs, **sizes)
 
 
 def _shared(scan: ScanSpec) -> tuple[bool, ...]:
@@ -84,17 +88,12 @@ def finish(program: Program, long: int = 0) -> Program:
     """The program in the ops that have statements. Outside loops every sum counts as long, so
     that no size needs other code than another."""
 
-    def inner(instruction: Instruction, operands: list[Value]) -> Value:
-        sizes = dict(instruction.settings)
-        if not (scan := sizes.pop("scan", None)):
-            return None
-        scan, operands = hoisted(scan, operands)
+    def inner(*inputs: Value, scan: ScanSpec, **sizes: int) -> Value:
+        scan, operands = hoisted(scan, inputs)
         return run_hoisted(_finished(scan), operands, **sizes)
 
-    if any(each.get("scan") for each in program.instructions):
-        program = rewrite(program, inner)
-    program = promote(program, long)
-    return program if (expanded := expand(program)) is program else promote(expanded, long)
+    program = expand(rewrite(program, _by_kind(inner, opened)))
+    return rewrite(program, promoter(program, long))
 
 
 @functools.lru_cache(maxsize=256)

@@ -12,14 +12,13 @@ import numpy as np
 from minigrad import ops
 from minigrad.graph import Kind
 from minigrad.tensors import Value
-from minigrad.tracing.program import Instruction, Program, Spec
-from minigrad.tracing.rewriting import rewrite
+from minigrad.tracing.program import Instruction, Program, Rewriter, Spec
 
 _SUMS = ops.sum_op, ops.mean_op, ops.cumsum_op
 _AS_THEY_ARE = ops.astype_op, ops.require_op
 
 
-def promote(program: Program, long: float = math.inf) -> Program:
+def promoter(program: Program, long: float = math.inf) -> Rewriter:
     """A float32 sum of more than `long` elements is taken in float64."""
 
     def rewriter(instruction: Instruction, operands: list[Value]) -> Value:
@@ -45,7 +44,7 @@ def promote(program: Program, long: float = math.inf) -> Program:
             return _integer_power(*operands)
         return _cast(instruction.run(*operands)[0], dtype)
 
-    return rewrite(program, rewriter)
+    return rewriter
 
 
 def _common(specs: list[Spec]) -> np.dtype[Any]:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.compiler.llvm import target, thread_pool
-from minigrad.compiler.llvm.driver import SLACK, driver
+from minigrad.compiler.llvm.driver import ON_THE_STACK, SLACK, driver
 from minigrad.compiler.llvm.jobs import Entry, Jobs
 from minigrad.compiler.llvm.row_loop import BETWEEN_POLLS, Sizes
 from minigrad.compiler.llvm.step import StepCode
@@ -118,7 +118,8 @@ class Call:
             entries = [[e for each in part for e in jobs.entries(each)] for part in (setup, rest)]
             self.driver = driver(self.target)
         self.threads = max((entry.threads for entry in itertools.chain(*entries)), default=1)
-        self.setup, self.table = (_table(part, count + 2) for part in entries)
+        on_stack = self.workspace_bytes <= ON_THE_STACK
+        self.setup, self.table = (_table(part, count + 2, on_stack) for part in entries)
         _keep_freed_memory()
 
     def set_up(self, arrays: list[Array], originals: Sequence[Value]) -> Array:
@@ -137,6 +138,9 @@ class Call:
     def run(self, arrays: Sequence[Array], setup: Array) -> tuple[Array, ...]:
         """The caller has seen to each array's shape, dtype and strides."""
         outputs = tuple(map(np.empty, self.output_shapes, self.output_dtypes))
+        if self.workspace_bytes <= ON_THE_STACK:
+            self._run(self.table, (*arrays, *outputs, *self.tables, setup, _NOTHING))
+            return outputs
         workspace = memory.take(self.workspace_bytes)
         self._run(self.table, (*arrays, *outputs, *self.tables, setup, workspace))
         memory.give_back(workspace)
@@ -152,8 +156,9 @@ class Call:
 _NOTHING = np.empty(0)
 
 
-def _table(entries: list[Entry], arrays: int) -> ctypes.Array[ctypes.c_int64]:
-    numbers, effort = [arrays, sum(entry.work for entry in entries) > WORTH_RELEASING], 0
+def _table(entries: list[Entry], arrays: int, on_stack: bool) -> ctypes.Array[ctypes.c_int64]:
+    is_long = sum(entry.work for entry in entries) > WORTH_RELEASING
+    numbers, effort = [arrays, is_long, on_stack], 0
     for address, parts, records, work, _ in entries:
         effort += work
         length = len(records[0])
