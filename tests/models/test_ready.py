@@ -79,8 +79,8 @@ def test_a_resumed_run_ends_as_an_unbroken_one(make, data, tmp_path, monkeypatch
     unbroken = fit(make(), *data, steps=12)
     updates, commit = itertools.count(1), Replay._commit
 
-    def interrupted(replay, results):
-        commit(replay, results)
+    def interrupted(*given):
+        commit(*given)
         if next(updates) == 7:
             raise KeyboardInterrupt
 

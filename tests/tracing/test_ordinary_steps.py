@@ -80,7 +80,10 @@ class Model(Module):
 def test_a_data_set_that_the_step_never_mentions_gets_a_short_look():
     model = Model(None, None)
     model.examples = [(np.ones(1), i) for i in range(50_000)]
-    assert len(snapshot.Snapshot(model.step).facts) < snapshot.MOST_UNMENTIONED + 1000
+    assert (
+        len(snapshot.Snapshot(model.step, snapshot.MOST_UNMENTIONED).facts)
+        < snapshot.MOST_UNMENTIONED + 1000
+    )
 
 
 @pytest.mark.parametrize("name", HELD)
