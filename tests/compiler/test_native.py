@@ -156,16 +156,40 @@ def test_a_forked_child(three_threads):
         np.testing.assert_equal(pool.apply_async(RICH.results).get(timeout=60), expected)
 
 
-@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="runs x86 code")
-@pytest.mark.parametrize(("cpu", "features"), [("haswell", "+avx2"), ("x86-64", "")])
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_older_x86_processors(cpu, features, dtype, three_threads, monkeypatch):
-    if features not in target.host().features:
-        pytest.skip("this processor is older still")
+@pytest.fixture(params=[("haswell", "+avx2"), ("x86-64", "")], ids=lambda pair: pair[0])
+def older_x86(request, monkeypatch, fresh_kernels):
+    cpu, features = request.param
+    if platform.machine() not in ("x86_64", "AMD64") or features not in target.host().features:
+        pytest.skip("this processor cannot run that one's code")
     older = target.Target(target.host().triple, cpu, features)
     monkeypatch.setattr(target, "host", lambda: older)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_older_x86_processors(dtype, older_x86, three_threads):
     moves = (*RICH.moves, ("logs", 0, 1), ("heads", 0, 1))
     assert_loops_agree(dataclasses.replace(RICH, moves=moves, dtype=dtype).results, dtype)
+
+
+@np.errstate(all="ignore")
+def test_older_x86_processors_convert_every_float16(older_x86):
+    halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    exact = halves.astype(np.float32)
+    ties = np.append((exact[1:] + exact[:-1]) / 2, np.float32([65520, 1e30, 1e-40]))
+    singles = np.concatenate([exact, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf)])
+    for x, dtype in (halves, np.float32), (halves, bool), (singles, np.float16):
+        result = natively(ops.astype, x, dtype=dtype)
+        np.testing.assert_array_equal(result, x.astype(dtype), strict=True)
+        np.testing.assert_array_equal(np.signbit(result), np.signbit(x.astype(dtype)))
+
+
+def test_float16_is_computed_and_folded_on_older_x86_processors(older_x86):
+    def mixed(x):
+        rounded = mg.where(x > 1, ops.rint(x / 2), x % 0.75)
+        return rounded.sum(0) + x.max(1, keepdims=True) + (x @ x.T)[:, :1] + x[[2, 0, 1]]
+
+    x = np.arange(-28, 29, dtype=np.float16).reshape(3, 19) / 4
+    np.testing.assert_array_equal(natively(mixed, x), mixed(mg.tensor(x)).numpy(), strict=True)
 
 
 def test_aarch64_code_is_generated(fresh_kernels, monkeypatch):

@@ -123,7 +123,7 @@ def _divided(a: Val, b: Val) -> tuple[Val, Val]:
     """a // b and a % b, as in NumPy: the remainder has b's sign, and an integer // 0 is 0."""
     if a.is_float:
         rest = a % b
-        whole = b.equals(0).choose(a / b, ((a - rest) / b).intrinsic("roundeven"))
+        whole = b.equals(0).choose(a / b, ((a - rest) / b).intrinsic("rint"))
     else:
         minus_one = b.equals(-1) if b.is_signed else b.differs(b)  # the processor traps on these
         safe = (b.equals(0) | minus_one).choose(1, b)
@@ -162,7 +162,7 @@ NATIVE: dict[Op, Callable[..., Val]] = {
     ops.sin: _on_floats("sin"),
     ops.cos: _on_floats("cos"),
     ops.floor: _on_floats("floor"),
-    ops.rint: _on_floats("roundeven"),
+    ops.rint: _on_floats("rint"),
     ops.abs: lambda x: x.intrinsic("fabs") if x.is_float else (x < 0).choose(-x, x),
     ops.sign: lambda x: (x > 0).choose(1, (x < 0).choose(-1, x)),
     ops.relu: lambda x: x.at_least(0),

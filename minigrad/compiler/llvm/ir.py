@@ -18,6 +18,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from minigrad.compiler.llvm import halves
+
 if TYPE_CHECKING:
     from minigrad.compiler.llvm.target import Target
 
@@ -109,10 +111,13 @@ class Val:
         """As NumPy's astype."""
         if kind == self.kind:
             return self
+        if "half" in (kind, self.kind):
+            if "float" not in (kind, self.kind):
+                return self.cast("float").cast(kind)  # processors convert it from and to that alone
+            if not self.code.module.target.has_float16:
+                return halves.narrowed(self) if kind == "half" else halves.widened(self)
         if kind == "i1":
             return self.differs(0)
-        if "half" in (kind, self.kind) and "float" not in (kind, self.kind):
-            return self.cast("float").cast(kind)  # processors convert it from and to that alone
         wider, to_float = BITS[kind] > BITS[self.kind], kind in _FLOATS.values()
         if self.is_float and to_float:
             return self.convert("fpext" if wider else "fptrunc", kind)

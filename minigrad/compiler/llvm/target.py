@@ -34,6 +34,10 @@ class Target:
         return 64 if "+avx512f" in self.features else 32 if "+avx2" in self.features else 16
 
     @property
+    def has_float16(self) -> bool:
+        return "+f16c" in self.features or not self.is_x86
+
+    @property
     def has_bfloat16(self) -> bool:
         return "+avx512bf16" in self.features
 
