@@ -10,12 +10,11 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from minigrad import compiler
 from minigrad.loops.arguments import calling, is_data, is_value, leaves, mapped, signature
 from minigrad.loops.effects import ArrayArgument, EffectsTrace
 from minigrad.loops.guards import Guards, python_function, set_attributes, watching_attributes
 from minigrad.loops.replay import AGAIN, Call, Plain, Replay, Slot
-from minigrad.loops.scan import warn
+from minigrad.loops.scan import can_compile, warn
 from minigrad.loops.snapshot import side_effect_of
 from minigrad.modes import mode
 from minigrad.tensors import Tensor, Watched
@@ -95,8 +94,8 @@ class Jit:
         if known is not None and known.audited:
             self.last, self.misses = known, []
             return known.call(arguments, options)
-        if obstacle := compiler.obstacle():
-            self._give_up(f"jit runs functions as plain Python, because {obstacle}")
+        if not can_compile():
+            self.impure = True
         elif self._is_restless(arguments, options):
             self._give_up(
                 f"{self._subject()} runs as plain Python, because a number or an object that it "

@@ -64,7 +64,7 @@ def scan(
     has_no_rows = lengths is not None and not states + sequences
     if steps == 0:
         results = _no_steps(body, states, sequences)
-    elif (mode.trace is None and (mode.eager or mode.anomaly)) or has_no_rows:
+    elif (mode.trace is None and (mode.eager or mode.anomaly or not can_compile())) or has_no_rows:
         results = loop.run(body)
     else:
         results = _trace_and_run(body, loop, lengths, bool(checkpoint))
@@ -85,8 +85,6 @@ def _trace_and_run(
     states, xs, named = loop.state, [*loop.xs], mode.named
     specs = [Spec(x.shape, x.dtype) for x in states] + [Spec(x.shape[1:], x.dtype) for x in xs]
     try:
-        if mode.trace is None and (obstacle := compiler.obstacle()):
-            raise Impure(obstacle)
         trace = audited(body.step, body, specs, loop, compile_scans)
     except Impure as obstacle:
         warn(f"this step runs as the plain Python loop, because {obstacle}")
@@ -138,6 +136,14 @@ def compile_scans(instruction: Instruction, operands: list[Value]) -> Value:
     """A rewriter, with which a program that is run op by op still has its scans compiled."""
     spec = instruction.get("scan")
     return spec and _run(spec, instruction.get("steps"), operands)
+
+
+@functools.cache
+def can_compile() -> bool:
+    """If not, the reason is given once, and not for each loop."""
+    if obstacle := compiler.obstacle():
+        warn(f"every scan and jit runs as plain Python, because {obstacle}")
+    return not obstacle
 
 
 def warn(message: str) -> None:

@@ -319,8 +319,9 @@ lstm = LSTM(3, 128)
 y, _ = lstm(np.ones((4, 64, 3)))
 mg.cross_entropy(y, np.zeros((4, 64), int)).backward()
 mg.optim.Adam(lstm.parameters()).step()
-print(y.shape)
+print(mg.jit(lambda x: lstm(x)[0])(np.ones((4, 64, 3))).shape)
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.stdout == "(4, 64, 128)\n", done.stderr
     assert cause in done.stderr
+    assert done.stderr.count("Warning:") == 1

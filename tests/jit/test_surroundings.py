@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_equal
 
 import minigrad as mg
 from minigrad import compiler, viz
+from minigrad.loops.scan import can_compile
 from minigrad.models import RNN
 from minigrad.modes import mode
 from minigrad.tensors import Watched
@@ -140,8 +141,10 @@ def test_ctrl_c_during_tracing_changes_nothing(monkeypatch):
     assert stops > 15 and optimizer.counts.tolist() == [1, 1, 1]
 
 
-def test_without_a_compiler_it_warns_once(monkeypatch):
+def test_without_a_compiler_it_warns_once(monkeypatch, request):
     monkeypatch.setattr(compiler, "obstacle", lambda: "llvmlite is missing")
+    can_compile.cache_clear()
+    request.addfinalizer(can_compile.cache_clear)
     double = mg.jit(lambda x: x * 2)
     with pytest.warns(mg.PlainLoopWarning, match="llvmlite is missing") as heard:
         assert [double(mg.tensor(i)).item() for i in range(3)] == [0, 2, 4]
