@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import minigrad as mg
-from minigrad.models import GRU, LSTM, RNN, Cell, Linear, LSTMCell, Recurrent, RNNCell
+from minigrad.models import GRU, LSTM, RNN, Cell, GRUCell, Linear, LSTMCell, Recurrent, RNNCell
 
 X = np.random.default_rng(0).normal(size=(5, 2, 3))
 
@@ -162,6 +162,34 @@ def test_recurrent_dropout_has_one_mask_for_each_sequence():
 def test_recurrent_dropout_does_not_inflate_the_grus_state():
     y, _ = GRU(3, 4, recurrent_dropout=0.8)(np.tile(X, (20, 8, 1)))
     assert np.abs(y.numpy()).max() <= 1
+
+
+class WithoutAProduct(GRUCell):
+    def step(self, h, x):
+        z = mg.sigmoid(x @ self.W_nx.T)
+        h = (1 - z) * h + z
+        return h, h
+
+
+class ReadsItsState(GRUCell):
+    def step(self, h, x):
+        h.numpy()
+        return super().step(h, x)
+
+
+@pytest.mark.filterwarnings("ignore::minigrad.PlainLoopWarning")
+@pytest.mark.parametrize("cell", [WithoutAProduct, ReadsItsState])
+def test_recurrent_dropout_is_refused_where_it_has_no_meaning(cell):
+    with pytest.raises(ValueError, match="recurrent_dropout"):
+        Recurrent(cell, 3, 4, recurrent_dropout=0.2)(X)
+
+
+def test_a_weight_cannot_be_written_into():
+    weight = LSTM(8, 64).cells[0].W_f
+    with pytest.raises(AttributeError, match="assign"):
+        weight.value -= 0.1
+    with pytest.raises(ValueError, match="read-only"):
+        weight.numpy()[0] = 0
 
 
 def test_dropout_acts_between_layers_and_repeats_with_a_seed():
