@@ -34,7 +34,7 @@ def natively(op, *arrays, **settings):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize(
-    "op", [mg.sigmoid, mg.tanh, mg.exp, mg.expm1, mg.log, mg.log1p, mg.softplus]
+    "op", [mg.sigmoid, mg.tanh, mg.exp, mg.expm1, mg.log, mg.log1p, mg.softplus, mg.sin, mg.cos]
 )
 @np.errstate(all="ignore")
 def test_functions_are_accurate_relative_to_their_result(op, dtype):

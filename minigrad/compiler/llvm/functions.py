@@ -1,6 +1,6 @@
 """The native form of each element-wise op, on vectors.
 
-exp, log and their relatives are written out, because the system's take one number at a time. They
+exp, log, sin and their relatives are written out, because the system's take one number at a time. They
 are accurate relative to their result, however small, and NaN passes through all of them.
 """
 
@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from minigrad import ops
-from minigrad.compiler.llvm.ir import BITS, Val
+from minigrad.compiler.llvm.ir import BITS, Val, Variable
 from minigrad.graph import Op
 
 
@@ -21,12 +21,14 @@ class Format(NamedTuple):
     bias: int
     exp_terms: int  # enough for the last bit
     log_terms: int
+    sin_terms: int
 
 
-FORMATS = {"float": Format("i32", 23, 127, 7, 5), "double": Format("i64", 52, 1023, 13, 11)}
+FORMATS = {"float": Format("i32", 23, 127, 7, 5, 7), "double": Format("i64", 52, 1023, 13, 11, 11)}
 LN2 = math.log(2)
 LN2_HIGH = 355 / 512  # so short that multiplying it by an exponent is exact
 LN2_LOW = -2.1219444005469058e-4
+PI_PARTS = 3.1415926534682512, 1.2154201012607932e-10, 4.044532497591901e-21  # likewise
 
 
 def _fma(a: Val, b: Val | float, c: Val | float) -> Val:
@@ -97,6 +99,36 @@ def log1p(x: Val) -> Val:
     return (u.equals(1) | u.equals(math.inf)).choose(x, log(u) * (x / (u - 1)))
 
 
+def _usually(y: Val, is_usual: Val, by_the_system: Callable[[], Val]) -> Val:
+    """y, but for rare arguments, which the system's function takes one at a time."""
+    result = Variable(y)
+    with y.code.when(is_usual.equals(False).any()):
+        result.set(is_usual.choose(y, by_the_system()))
+    return result.get()
+
+
+def _wave(x: Val, name: str, phase: float) -> Val:
+    """sin(x + phase · π) = ± sin(r), for an r within π/2 of 0."""
+    r = x.cast("double")
+    shifted = _fma(r, 1 / math.pi, phase) + 1.5 * 2.0**52
+    turns = shifted - 1.5 * 2.0**52 - phase
+    for part in PI_PARTS:
+        r = _fma(turns, -part, r)
+    sign = shifted.convert("bitcast", "i64") << 63
+    r = (r.convert("bitcast", "i64") ^ sign).convert("bitcast", "double").cast(x.kind)
+    terms = FORMATS[x.kind].sin_terms
+    y = r * _polynomial(r * r, [(-1) ** i / math.factorial(2 * i + 1) for i in range(terms)])
+    y = y.at_least(-1).at_most(1)
+    return _usually(y, x.intrinsic("fabs") < 1e5, lambda: x.intrinsic(name))
+
+
+def power(a: Val, b: Val) -> Val:
+    if a.kind == "double":
+        return a.intrinsic("pow", b)
+    y = exp(b.cast("double") * log(a.cast("double"))).cast(a.kind)
+    return _usually(y, (a > 0) & y.equals(y), lambda: a.intrinsic("pow", b))
+
+
 def fixed_power(x: Val, exponent: float) -> Val:
     whole, half = divmod(abs(exponent), 1)
     factors = [x] * int(whole) + ([x.intrinsic("sqrt")] if half else [])
@@ -157,10 +189,10 @@ NATIVE: dict[Op, Callable[..., Val]] = {
     ops.sigmoid: sigmoid,
     ops.tanh: tanh,
     ops.fixed_power: fixed_power,
-    ops.power_op: lambda a, b: a.intrinsic("pow", b),
+    ops.power_op: power,
     ops.sqrt: _on_floats("sqrt"),
-    ops.sin: _on_floats("sin"),
-    ops.cos: _on_floats("cos"),
+    ops.sin: lambda x: _wave(x, "sin", 0),
+    ops.cos: lambda x: _wave(x, "cos", 0.5),
     ops.floor: _on_floats("floor"),
     ops.rint: _on_floats("rint"),
     ops.abs: lambda x: x.intrinsic("fabs") if x.is_float else (x < 0).choose(-x, x),
