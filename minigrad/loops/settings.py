@@ -43,7 +43,7 @@ class Settings:
             self.numbers += [x for x in thing if type(x) in NUMBERS]
         held = thing if kind is dict else getattr(thing, "__dict__", None)
         if not depth or type(held) is not dict or len(held) > MOST_ITEMS:
-            return type(thing)
+            return (kind,)
         return kind, *[
             self._outline(x, names, depth - 1) if key in names else x is True or x is None
             for key, x in held.items()

@@ -1,7 +1,7 @@
 """The native form of each element-wise op, on vectors.
 
-exp, log, sin and their relatives are written out, because the system's take one number at a time. They
-are accurate relative to their result, however small, and NaN passes through all of them.
+exp, log, sin and their relatives are written out, because the system's take one number at a time.
+They are accurate relative to their result, however small, and NaN passes through all of them.
 """
 
 import functools
