@@ -1,5 +1,6 @@
 """What should cost no more than its twin, or ten times as much: `python benchmarks/scaling.py`."""
 
+import itertools
 import statistics
 import time
 
@@ -29,6 +30,12 @@ def training(steps, lengths=None, scale=1.0, checkpoint=False):
     return lambda: (lstm(x, lengths=lengths)[0].sum() * scale).backward()
 
 
+def new_lengths():
+    lstm, lengths = LSTM(32, 128), itertools.count(101)
+    x = rng.standard_normal((200, 32, 32), np.float32)
+    return lambda: lstm(x[: next(lengths)])[0].sum().backward()
+
+
 def by_hand(steps):
     cell, xs = RNNCell(8, 32), mg.tensor(rng.standard_normal((steps, 1, 8), np.float32))
 
@@ -45,13 +52,13 @@ def memory_over_updates():
     lstm = LSTM(16, 72)
     optimizer = mg.optim.Adam(lstm.parameters())
     for update in range(1, 5001):
-        steps, batch = rng.integers(5, 200), rng.integers(1, 65)
+        steps, batch = rng.integers(5, 200), rng.integers(1, 17)
         lengths = rng.integers(1, steps + 1, batch) if update % 2 else None
         optimizer.zero_grad()
         x = rng.standard_normal((steps, batch, 16), np.float32)
         lstm(x, lengths=lengths)[0].sum().backward()
         optimizer.step()
-        if update in (1000, 5000):
+        if update in (2500, 5000):
             yield megabytes("VmRSS")
 
 
@@ -60,6 +67,7 @@ if __name__ == "__main__":
     rows = {
         "1,000 steps against 100": ratio(training(1000), training(100)),
         "10,000 steps against 1,000": ratio(training(10_000), training(1000), 3),
+        "a length that is new, against one that is not": ratio(new_lengths(), training(104)),
         "`lengths`, all full, against none": ratio(training(100, [100] * 32), training(100), 50),
         "`lengths` from 1 to 100, against none": ratio(
             training(100, rng.integers(1, 101, 32)), training(100), 50
@@ -69,7 +77,7 @@ if __name__ == "__main__":
             training(1000, checkpoint=True), training(1000)
         ),
         "a hand-written loop of 10,000 steps, against 1,000": ratio(by_hand(10_000), by_hand(1000)),
-        "memory after 5,000 updates of varying sizes, against 1,000": late / early,
+        "memory after 5,000 updates of varying sizes, against 2,500": late / early,
     }
     print("| | ratio |\n| --- | --- |")
     for name, value in rows.items():

@@ -122,7 +122,9 @@ def print_table(table, rows, seconds, peers_file):
     if ratios:
         mean = statistics.geometric_mean(ratios)
         part = "" if len(ratios) == len(rows) else f", of only {len(ratios)} rows in {len(rows)}"
-        print(f"\nGeometric mean **{mean:.2f}**, least {min(ratios):.2f}{part}.")
+        print(
+            f"\nGeometric mean **{mean:.2f}**, from {min(ratios):.2f} to {max(ratios):.2f}{part}."
+        )
     if notes:
         print("", *notes, sep="\n")
     return len(ratios) == len(rows)

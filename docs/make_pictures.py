@@ -2,7 +2,6 @@
 
 import re
 import runpy
-import statistics
 from pathlib import Path
 
 import numpy as np
@@ -49,24 +48,22 @@ def general():
 
 
 def speed():
-    """A dot for each row in the tables of performance.md."""
+    """A bar for each row of the first table in performance.md."""
     page = (FOLDER.parent / "performance.md").read_text("utf-8")
-    tables = re.findall(r"^### (.*)\n((?:\n|\|.*\n)+)", page, re.M)
-    ratios = {title: [*map(float, re.findall(r"\*\*([\d.]+)\*\*", rows))] for title, rows in tables}
-    ratios = {title: values for title, values in ratios.items() if values}
+    rows = re.findall(r"^\| (.*?) \|.*\*\*([\d.]+)\*\* \| ([\d.]+) to ([\d.]+) \|", page, re.M)
+    ratios = {title.replace("`", ""): [*map(float, numbers)] for title, *numbers in rows}
 
-    chart = Figure(figsize=(8, 3.2), layout="constrained")
+    chart = Figure(figsize=(8, 4.8), layout="constrained")
     axes = chart.subplots()
-    for height, values in enumerate(ratios.values()):
-        mean = statistics.geometric_mean(values)
-        axes.plot(values, [height] * len(values), "o", color="#1d4ed8", alpha=0.35, mew=0)
+    for height, (mean, *ends) in enumerate(ratios.values()):
+        axes.plot(ends, [height] * 2, color="#1d4ed8", alpha=0.35, lw=6)
         axes.plot(mean, height, "|", color="#c2410c", ms=14, mew=3)
-    ticks = [0.25, 0.5, 1, 2, 4, 8]
+    ticks = [0.25, 0.5, 1, 2, 4, 8, 16, 32, 64]
     axes.axvline(1, color="#64748b", lw=1)
     axes.set_xscale("log")
     axes.set_xticks(ticks, [f"{tick}×" for tick in ticks])
     axes.set_yticks(range(len(ratios)), ratios)
-    axes.set_xlabel("speed against the fastest peer: each shape, and their geometric mean")
+    axes.set_xlabel("speed against the fastest peer: range, and geometric mean")
     axes.minorticks_off()
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
