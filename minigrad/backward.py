@@ -45,7 +45,7 @@ def apply_rules(
     if create_graph:
         y, inputs = node.outputs(), tuple(map(_in_graph, node.inputs, inputs))
     joint = op.joint(g, y, *inputs, **settings) if op.joint else None
-    if callable(joint):  # it can save work by knowing which gradients are wanted
+    if callable(joint):
         joint = joint(positions)
 
     results = []
@@ -54,9 +54,7 @@ def apply_rules(
             gradient = joint[i]
         else:
             rule = op.rules[i] if i < len(op.rules) else None
-            gradient = rule and (
-                rule(g, y, *inputs, **settings) if settings else rule(g, y, *inputs)
-            )
+            gradient = rule and rule(g, y, *inputs, **settings)
         if gradient is None:
             continue
         value = node.values[i]

@@ -37,7 +37,8 @@ class Op:
     The derivative is one `rule(g, y, *inputs, **settings)` for each input, where `y` is the result
     and `g` its gradient; None, or no rule, lets no gradient through. An op with any number of
     inputs has one `joint` rule instead, which returns all their gradients. Where `forward` returns
-    a tuple, `g` is a list, with None for an output that nothing used.
+    a tuple, `g` is a list, with None for an output that nothing used. A joint rule may also return
+    a function that gives the gradients once it is told which positions are wanted.
 
     Called with tensors, an op returns tensors. Called with none, it is just its forward. So a rule
     that is written in ops computes on arrays, and records on tensors.

@@ -195,11 +195,8 @@ class Statement:
         """Each buffer that it touches, from which element to which, and whether it writes there."""
         for views, writes in (self.sources, False), (self.targets, True):
             for view in views:
-                yield (
-                    view.buffer,
-                    *(view.span if self.is_regular else (0, view.buffer.size)),
-                    writes,
-                )
+                first, last = view.span if self.is_regular else (0, view.buffer.size)
+                yield view.buffer, first, last, writes
 
     @property
     def is_regular(self) -> bool:

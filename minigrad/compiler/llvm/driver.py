@@ -1,9 +1,9 @@
 """The one native call: it goes down a table, and has the threads do each job in it.
 
 The table starts with how many arrays the call has, whether it is long enough to release the GIL,
-and whether its workspace fits on the stack.
-Then, for each job: its address, its parts, the length of a part's record or 0 if they share
-one, how many numbers follow, whether to look for Ctrl-C afterwards, and the records. A 0 ends it.
+and whether its workspace fits on the stack. Then, for each job: its address, its parts, the length
+of a part's record or 0 if they share one, how many numbers follow, whether to look for Ctrl-C
+afterwards, and the records. A 0 ends it.
 
 Asking Python for an array's address costs a microsecond, and a call has dozens of arrays. So the
 call passes the tuple itself, and the addresses are read from the objects, as C extensions do it: a
@@ -60,10 +60,8 @@ def driver(target: Target) -> Any:
     code = module.function(module.name, "arrays", "table")
     table = code["table"].pointer("i64")
     count, is_long = table[0], table[1].differs(0)
-    items, addresses = (
-        (code["arrays"] + tuple.__basicsize__).pointer("i64"),
-        code.allocate_now(count),
-    )
+    items = (code["arrays"] + tuple.__basicsize__).pointer("i64")
+    addresses = code.allocate_now(count)
     with code.loop(0, count) as i:
         address = (items[i] + object.__basicsize__).pointer("i64")[0]
         addresses[i] = (i < count - 2).choose(address, (address + 63) & -64)

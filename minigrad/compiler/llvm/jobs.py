@@ -101,10 +101,8 @@ class Jobs:
         depth = target.shape[-2] if pack.corner else 0
         block = *source.shape[-2:], *source.strides[-2:], *(pack.corner or (0, 0))
         copy = Copy._make([*block, depth, target.strides[-2]])
-        address, parts = (
-            _address(_pack_job(Vectors(self.target, source.dtype))),
-            self.threads_for(work),
-        )
+        address = _address(_pack_job(Vectors(self.target, source.dtype)))
+        parts = self.threads_for(work)
         for stack in self._stacks([source, target]):
             yield Entry(address, parts, [[*stack, *copy]], work, parts)
 
@@ -218,10 +216,8 @@ def _emit_map(job: Job, loop: Map) -> None:
             start, [*strides[:-1], view.strides[-1] if view.strides[-1] in (0, 1) else strides[-1]]
         )
 
-    writer, lanes = (
-        MapWriter(code, loop, access, job.status),
-        widest(loop, code.module.target.vector_bytes),
-    )
+    writer = MapWriter(code, loop, access, job.status)
+    lanes = widest(loop, code.module.target.vector_bytes)
     with code.when(shape[-1] >= lanes):
         writer.emit(shape, lanes)
     if lanes > 1:

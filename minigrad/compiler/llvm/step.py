@@ -169,9 +169,10 @@ class _Stage:
             else:
                 with self.code.loop(self.start, self.stop) as position:
                     for each in run:
-                        self._map(each, position) if type(each) is Map else self._product(
-                            each, position
-                        )
+                        if type(each) is Map:
+                            self._map(each, position)
+                        else:
+                            self._product(each, position)
 
     def _loop(self, loop: Loop) -> None:
         def at(turn: Val, statements: list[Statement]) -> None:
@@ -188,19 +189,14 @@ class _Stage:
         soon = (position + 8).at_most(self.context.positions - 1)
 
         def access(view: View) -> Access:
-            is_far = (
-                view.buffer.place is Place.SEQUENCE and LINE <= view.buffer.bytes <= WORTH_FETCHING
-            )
-            return Access(
-                self._locate(view, position),
-                view.strides,
-                self._locate(view, soon) if is_far else None,
-            )
+            buffer = view.buffer
+            is_far = buffer.place is Place.SEQUENCE and LINE <= buffer.bytes <= WORTH_FETCHING
+            ahead = self._locate(view, soon) if is_far else None
+            return Access(self._locate(view, position), view.strides, ahead)
 
         lanes = min(widest(loop, self.target.vector_bytes), 1 << (loop.shape[-1].bit_length() - 1))
-        MapWriter(self.code, loop, access, self.context.status.pointer("i64")).emit(
-            loop.shape, lanes
-        )
+        writer = MapWriter(self.code, loop, access, self.context.status.pointer("i64"))
+        writer.emit(loop.shape, lanes)
 
     def _locate(self, view: View, position: Val) -> Pointer:
         view, context = view.settled(), self.context
@@ -248,10 +244,8 @@ class _Stage:
         code, views = self.code, [*product.sources, product.target]
         vectors = Vectors(self.target, product.target.dtype, product.paired)
         (rows, depth), width = views[0].shape[-2:], product.target.shape[-1]
-        (a_row, a_depth), b_step, c_step = (
-            views[0].strides[-2:],
-            *(v.strides[-2] for v in views[1:]),
-        )
+        a_row, a_depth = views[0].strides[-2:]
+        b_step, c_step = (view.strides[-2] for view in views[1:])
         frames = [self._frame_step(view.buffer) // vectors.dtype.itemsize for view in views]
         last = code.library(panel_code(vectors, vectors.last_panel(width)))
         time = self._entry(self.context.times, position)

@@ -136,10 +136,8 @@ def _finish(loop: Map, needed_elsewhere: set[Statement]) -> None:
         views = [*dict.fromkeys(v for a in loop.assignments for v in a.targets + a.sources)]
         merged = dict(zip(views, merged_axes(views)))
         for each in loop.assignments:
-            each.targets, each.sources = (
-                [merged[each.target]],
-                [*map(merged.__getitem__, each.sources)],
-            )
+            each.targets = [merged[each.target]]
+            each.sources = [merged[view] for view in each.sources]
     made: set[View] = set()
     for each in loop.assignments:
         loop.sources += [view for view in each.sources if view not in made]

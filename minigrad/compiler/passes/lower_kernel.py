@@ -205,10 +205,8 @@ class _Kernel(Lowering):
             if role == "output":
                 operands.append(written[i])
                 continue
-            slot, leading = (
-                instruction.inputs[i],
-                {Place.SEQUENCE: 2, Place.BY_ROW: 1}.get(buffer.place, 0),
-            )
+            slot = instruction.inputs[i]
+            leading = {Place.SEQUENCE: 2, Place.BY_ROW: 1}.get(buffer.place, 0)
             sources.append(
                 self.packed_slot(slot) if role == "packed" else self._in_rows(slot, leading)
             )
