@@ -28,9 +28,9 @@ jobs:
           python-version: "3.13"
       # The README's test commands
       - if: runner.os != 'Windows'
-        run: python3 -m venv .venv && .venv/bin/pip install ".[test]" && .venv/bin/python -m pytest
+        run: python3 -m venv .venv && .venv/bin/pip install ".[test]" && .venv/bin/python -m pytest -n 2
       - if: runner.os == 'Windows'
         shell: cmd
         env:
           PY_PYTHON: "3.13"
-        run: py -m venv .venv && .venv\Scripts\pip install ".[test]" && .venv\Scripts\python -m pytest
+        run: py -m venv .venv && .venv\Scripts\pip install ".[test]" && .venv\Scripts\python -m pytest -n 2
