@@ -122,8 +122,9 @@ def without_padding(xs: Value, lengths: Value, reverse: bool) -> Value:
     if xs.ndim == 1:  # the random counter, which has no rows
         return xs
     first = ops.detach(xs)[(lengths - 1, ops.Each(len(lengths))) if reverse else 0]
-    longest = ops.where(ops.max(lengths) > 0, first[ops.argmax(lengths)], np.zeros((), xs.dtype))
-    real = _rows_where(lengths > 0, first, longest)
+    longest = first[ops.argmax(lengths)]
+    is_safe = (ops.max(lengths) > 0) & (ops.abs(longest) < np.inf)  # one row's NaN stays its own
+    real = _rows_where(lengths > 0, first, ops.where(is_safe, longest, np.zeros((), xs.dtype)))
     return _rows_where(np.arange(len(xs))[:, None] < lengths, xs, real)
 
 

@@ -91,6 +91,12 @@ class TestMeaning:
         assert w.grad == pytest.approx(sum(lengths))
         assert not ys.numpy()[~live].any()
 
+    def test_a_nan_does_not_reach_an_empty_row(self):
+        first = mg.tensor(np.ones(2), requires_grad=True)
+        xs = np.full((3, 2), np.nan)
+        state, _ = mg.scan(lambda s, x: (s * x, None), first, xs, lengths=[0, 3])
+        assert mg.grad(state[0], first)[0].item() == 1
+
     def test_padding_need_not_be_a_valid_token(self):
         table = mg.tensor([[1.0], [2.0]], requires_grad=True)
         tokens = np.array([[1, 0], [-100, 1]])
