@@ -8,6 +8,7 @@ turn if the trace is abandoned. Otherwise they become inputs and outputs of a pu
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -68,6 +69,8 @@ class EffectsTrace(Trace):
         self.slots: dict[Tensor, list[int]] = {}  # of each assigned leaf, from first to last
         self.old_grads: dict[Tensor, int | None] = {}
         self.grads: dict[Tensor, int | None] = {}
+        # One tracer for each gradient's slot, so that a change in place shows under all its names.
+        self.shared: weakref.WeakValueDictionary[int, Tracer] = weakref.WeakValueDictionary()
         self.writes: list[Write] = []  # the attributes that it has set
         self.flags_before: list[Write] = []
         self.arrays: dict[int, Value] = {}  # the caller's own, by slot
@@ -150,6 +153,7 @@ class EffectsTrace(Trace):
             return new
         if self.obstacle is None:
             x.slot = self.grads[leaves[0]] or 0
+            self.shared[x.slot] = x
         else:
             x._value = np.array(new, x.numpy().dtype)  # graphs keep the old one
         return x
@@ -182,9 +186,13 @@ class EffectsTrace(Trace):
         if leaf not in self.grads and leaf not in self.old_grads:
             self.old_grads[leaf] = None if leaf.stored_grad is None else get_grad_op(leaf).slot
         slot = self.grads.get(leaf, self.old_grads.get(leaf))
-        return None if slot is None else Tracer(self._link, slot, self.specs[slot])
+        if slot is None:
+            return None
+        return self.shared.setdefault(slot, Tracer(self._link, slot, self.specs[slot]))
 
     def set_grad(self, leaf: Tensor, gradient: Value) -> Any:
+        if type(gradient) is Tracer and gradient is self.shared.get(self.grads.get(leaf) or -1):
+            return None  # as at the end of `w.grad *= 2`
         fitted = self._fitted(leaf, leaf if gradient is None else gradient)
         if fitted is NotImplemented:
             return fitted

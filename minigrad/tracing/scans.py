@@ -109,9 +109,8 @@ def _rule(gs: list[Value], ys: Value, *inputs: Value, scan: ScanSpec, **sizes: A
         ]
         count = 1 if alone else steps - done
         start = done if scan.reverse else steps - done - count
-        found = dict(
-            zip(results, stretch(backward, first + operands, start, start + count, **sizes))
-        )
+        made = results and stretch(backward, first + operands, start, start + count, **sizes)
+        found = dict(zip(results, made))
         present = _next(full, given) if alone else found
         g_states = [found[i] if i in present else None for i in range(scan.states)]
         parts.insert(len(parts) if scan.reverse else 0, (count, found))

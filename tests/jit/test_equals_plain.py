@@ -279,6 +279,54 @@ def gradients_change_in_place_after_a_reading(jit):
     return scaling_in_place(jit, lambda x: float(x[0]))
 
 
+@story()
+def a_gradient_under_two_names(jit):
+    w = weight()
+
+    @jit
+    def f(x):
+        w.grad = None
+        (w * x).sum().backward()
+        g = w.grad
+        w.grad *= 0.5
+        w.grad += 1
+        w.assign(w - g)
+        g *= 3
+
+    return ((f(x), w.numpy(), w.grad) for x in XS)
+
+
+@story()
+def a_jacobian_and_a_hessian(jit):
+    w = weight()
+
+    def last(w, xs):
+        return mg.scan(lambda h, x: (mg.tanh(h * w + x), None), xs[0], xs, lengths=[2, 1])[0]
+
+    @jit
+    def f(xs):
+        return mg.jacobian(mg.sin, w), mg.hessian(lambda w: last(w, xs).sum(), w)
+
+    return (f(np.outer(XS[:4, 0], x).reshape(2, 2, 3)) for x in XS)
+
+
+@story()
+def a_burn_in_without_gradients(jit):
+    w = weight()
+
+    @jit
+    def f(xs):
+        h = xs[0]
+        with mg.no_grad():
+            for x in xs:
+                h = mg.tanh(h * w + x)
+        for x in xs:
+            h = mg.tanh(h * w + x)
+        return h.sum()
+
+    return (mg.grad(f(XS * scale), w) for scale in (1, 2, 3))
+
+
 @story("has a hook")
 def hooks(jit):
     w = weight()

@@ -15,7 +15,7 @@ from minigrad.tensors import Value
 from minigrad.tracing.program import Instruction, Program, Rewriter, ScanSpec
 from minigrad.tracing.requests import differentiate
 from minigrad.tracing.rewriting import rewrite
-from minigrad.tracing.rows import by_rows
+from minigrad.tracing.rows import by_rows, without_lengths
 from minigrad.tracing.scans import scan_op, with_saved_values
 from minigrad.tracing.tracer import gradients_op
 
@@ -23,6 +23,8 @@ from minigrad.tracing.tracer import gradients_op
 @functools.lru_cache(maxsize=64)
 def prepare(program: Program) -> Program:
     """The program with each scan in the form that runs best, and its gradients written out."""
+    if any(each.get("units") for each in program.instructions):  # a Jacobian is a further scan
+        program = differentiate(without_lengths(program))
     scans = [each for each in program.instructions if each.get("scan") and not each.get("batch")]
     program = rewrite(program, _by_kind(_for_one_row, promoter(program)))
     if any(each.get("scan").checkpoint for each in scans):
