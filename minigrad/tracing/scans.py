@@ -112,7 +112,7 @@ def _rule(gs: list[Value], ys: Value, *inputs: Value, scan: ScanSpec, **sizes: A
         made = results and stretch(backward, first + operands, start, start + count, **sizes)
         found = dict(zip(results, made))
         present = _next(full, given) if alone else found
-        g_states = [found[i] if i in present else None for i in range(scan.states)]
+        g_states = [found.get(i) if i in present else None for i in range(scan.states)]
         parts.insert(len(parts) if scan.reverse else 0, (count, found))
         done += count
 

@@ -97,6 +97,15 @@ class TestMeaning:
         state, _ = mg.scan(lambda s, x: (s * x, None), first, xs, lengths=[0, 3])
         assert mg.grad(state[0], first)[0].item() == 1
 
+    def test_an_inner_scan_too_short_to_pass_a_gradient_on(self):
+        def step(state, _):
+            a, b = state
+            return (mg.scan(lambda s, x: (s + x, s), 2 * a, mg.sin(b)[None])[1][0], 3 * b), None
+
+        first = mg.tensor(np.ones(2), requires_grad=True)
+        (a, _), _ = mg.scan(step, (first, first), steps=3)
+        assert mg.grad(a.sum(), first).tolist() == [8, 8]
+
     def test_padding_need_not_be_a_valid_token(self):
         table = mg.tensor([[1.0], [2.0]], requires_grad=True)
         tokens = np.array([[1, 0], [-100, 1]])
