@@ -25,7 +25,10 @@ from minigrad.tensors import Tensor, Value, Watched, as_tensor, shape_of, wrap
 from minigrad.tracing import blame
 from minigrad.tracing.derivatives import reached, tracked_slots
 from minigrad.tracing.program import Instruction, Program, Spec
-from minigrad.tracing.tracer import Direct, Trace, Tracer, watch_op
+from minigrad.tracing.requests import differentiate
+from minigrad.tracing.rewriting import pruned
+from minigrad.tracing.rows import without_lengths
+from minigrad.tracing.tracer import Direct, Trace, Tracer, gradients_op, watch_op
 
 
 def _assign(leaf: Tensor, values: Value) -> Tensor:
@@ -142,6 +145,9 @@ class EffectsTrace(Trace):
     def may_be_array(self, x: Tracer) -> bool:
         return not x.tracked
 
+    def is_gradient(self, x: Tensor) -> bool:
+        return any(x is each for each in self.shared.values())
+
     def overwrite(self, x: Tracer, new: Value) -> Value:
         leaves = [leaf for leaf, slot in (self.old_grads | self.grads).items() if slot == x.slot]
         if x.slot in self.arrays:
@@ -220,13 +226,20 @@ class EffectsTrace(Trace):
             return NotImplemented
         return super().pull_back(y, xs, *options, **more)
 
+    def _reached(self, start: int) -> set[int]:
+        """What a derivative depends on only shows once it is written out."""
+        program = pruned(replace(self.program(), outputs=(start,)))
+        slots = reached(program, [start])
+        if all(each.op is not gradients_op for each in program.instructions):
+            return slots
+        written = differentiate(without_lengths(program))
+        exact = reached(written, written.outputs)
+        return slots - {old for old, new in zip(program.inputs, written.inputs) if new not in exact}
+
     def _leaves_behind(self, y: Tensor) -> list[Tensor] | None:
         """Those that a gradient gets to from y, if the program has all of the way there."""
         start, sources = self.slot_of(y), self.sources()
-        behind = {
-            slot: sources[slot]
-            for slot in sorted(reached(self.program(), [start]) & sources.keys())
-        }
+        behind = {slot: sources[slot] for slot in sorted(self._reached(start) & sources.keys())}
         for slot, x in behind.items():
             if x.node is not None:
                 self.abandon(f"a gradient goes on to {x.describe()} that was computed outside it")

@@ -164,7 +164,7 @@ class Jit:
         for x in leaves(given):
             holds_data = isinstance(x, Collection) or hasattr(x, "__array__")
             if holds_data and not (is_data(x) or is_value(x) or isinstance(x, Watched)):
-                trace.abandon(f"it is given a {type(x).__name__}, and not an array of numbers")
+                trace.abandon(f"it is given a {type(x).__name__}, and not a plain array of numbers")
                 shown = given
         try:
             changed = functools.partial(

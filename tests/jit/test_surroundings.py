@@ -154,3 +154,32 @@ def test_without_a_compiler_it_warns_once(monkeypatch, request):
 def test_what_only_an_array_can_do_is_explained():
     with pytest.raises(AttributeError, match=r"np.array\(x\) gives an array"):
         mg.jit(lambda x: (x * float(x.max())).round())(X)
+
+
+def test_a_gradient_may_be_clipped_in_place():
+    w = mg.tensor([1.0, -4.0], requires_grad=True)
+
+    @mg.jit
+    def update(x):
+        w.grad = None
+        (w * w * x).sum().backward()
+        np.clip(w.grad, -5, 5, out=w.grad)
+        np.negative(w.grad, out=w.grad)
+
+    for scale in 1.0, 2.0, 3.0, 0.5:
+        update(np.array(scale))
+        assert w.grad.tolist() == [-min(2 * scale, 5), min(8 * scale, 5)]
+
+
+def test_a_weight_that_a_derivative_does_not_depend_on_gets_no_gradient():
+    w, shift, unused = (mg.tensor([1.0, 2.0], requires_grad=True) for _ in range(3))
+
+    @mg.jit
+    def penalize(x):
+        w.grad = None
+        slope, zero = mg.grad((w**3 * x + shift).sum(), [w, unused], create_graph=True)
+        (slope + zero).sum().backward()
+
+    for _ in range(4):
+        penalize(np.ones(2))
+        assert (w.grad.tolist(), shift.grad, unused.grad) == ([6, 12], None, None)
