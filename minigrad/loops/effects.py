@@ -142,6 +142,14 @@ class EffectsTrace(Trace):
         self.abandon("it uses detect_anomaly()")
         return op(*inputs, **settings)
 
+    def abandon(self, obstacle: str) -> dict[int, Value]:
+        """A name for a gradient goes on showing what is done to that array."""
+        was_tracing, real = self.obstacle is None, super().abandon(obstacle)
+        for leaf, slot in (self.old_grads | self.grads).items() if was_tracing else ():
+            if slot is not None and slot in self.shared:
+                real[slot] = wrap(leaf.stored_grad)
+        return real
+
     def may_be_array(self, x: Tracer) -> bool:
         return not x.tracked
 
@@ -160,6 +168,8 @@ class EffectsTrace(Trace):
         if self.obstacle is None:
             x.slot = self.grads[leaves[0]] or 0
             self.shared[x.slot] = x
+        elif leaves:
+            x._value = np.asarray(leaves[0].stored_grad)
         else:
             x._value = np.array(new, x.numpy().dtype)  # graphs keep the old one
         return x

@@ -183,3 +183,18 @@ def test_a_weight_that_a_derivative_does_not_depend_on_gets_no_gradient():
     for _ in range(4):
         penalize(np.ones(2))
         assert (w.grad.tolist(), shift.grad, unused.grad) == ([6, 12], None, None)
+
+
+def test_a_name_for_a_gradient_outlives_a_fallback():
+    w = mg.tensor([1.0, 2.0], requires_grad=True)
+
+    @mg.jit
+    def halve():
+        (w * w).sum().backward()
+        g = w.grad
+        if g.sum() > 1:
+            w.grad *= 0.5
+        return g.tolist()
+
+    with pytest.warns(mg.PlainLoopWarning):
+        assert halve() == [1, 2]
