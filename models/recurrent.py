@@ -105,11 +105,13 @@ class Recurrent(Module):
             width = getattr(cell, "output_size", self.hidden_size)
         return int(width) * self.directions
 
+    def is_built_in(self) -> bool:
+        """Only minigrad's own cells are known to be pure, and need not be traced on every call."""
+        return all(type(cell) in _BUILT_IN and "step" not in vars(cell) for cell in self.cells)
+
     def forward(self, x: Value, state: Any = None, lengths: Value = None) -> tuple[Tensor, Any]:
-        for cell in self.cells:
-            if type(cell) not in _BUILT_IN or "step" in cell.__dict__:
-                return self._forward(x, state, lengths)
-        # Only minigrad's own cells are known to be pure, and need not be traced on every call.
+        if not self.is_built_in():
+            return self._forward(x, state, lengths)
         x = x if type(x) in (np.ndarray, tuple) else as_tensor(x)
         return _compiled_forward(self, x, state, None if lengths is None else as_tensor(lengths))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import re
 import weakref
@@ -25,6 +26,8 @@ R = TypeVar("R")
 MOST_SIGNATURES = 1024
 MOST_TRACES = 8  # for one signature, such as one in training and one in evaluation
 MOST_RETRACES = 32  # in a row, of shapes that have been traced already
+FEW_SHAPES = 16  # these are traced at once, and any other when it has had enough calls:
+WORTH_TRACING = 256  # a trace costs about as much as that many native calls save
 
 
 def jit(function: Callable[P, R]) -> Callable[P, R]:
@@ -69,6 +72,8 @@ class Jit:
         self.audited: set[Hashable] = set()  # the outlines of traces that have passed
         self.first_given: dict[Hashable, list[weakref.ref[Tensor] | None]] = {}  # by outline
         self.misses: list[Hashable] = []  # the shapes of the traces since a call was last served
+        self.shapes: set[Hashable] = set()  # the first few
+        self.calls: collections.Counter[Hashable] = collections.Counter()  # of the others
         self.traces = 0
         self.impure = False
 
@@ -96,19 +101,28 @@ class Jit:
             return known.call(arguments, options)
         if not can_compile():
             self.impure = True
-        elif self._is_restless(arguments, options):
+        elif self.trusted or self._should_trace(arguments, options):
+            return self._trace(key, arguments, options, known)
+        return self.function(*arguments, **options)
+
+    def _should_trace(self, *given: Any) -> bool:
+        """Not while these shapes are rare, nor if traces are hardly ever used again."""
+        shapes = tuple(signature(x) for x in leaves(given) if is_data(x))
+        if len(self.shapes) < FEW_SHAPES:
+            self.shapes.add(shapes)
+        if shapes not in self.shapes:
+            if len(self.calls) > MOST_SIGNATURES:
+                self.calls.clear()
+            self.calls[shapes] += 1
+            if self.calls[shapes] < WORTH_TRACING:
+                return False
+        self.misses.append(shapes)
+        if len(self.misses) - len({*self.misses}) > MOST_RETRACES:
             self._give_up(
                 f"{self._subject()} runs as plain Python, because a number or an object that it "
                 "uses is new on every call; pass a number that changes as np.array(number)"
             )
-        else:
-            return self._trace(key, arguments, options, known)
-        return self.function(*arguments, **options)
-
-    def _is_restless(self, *given: Any) -> bool:
-        if not self.trusted:
-            self.misses.append(tuple(signature(x) for x in leaves(given) if is_data(x)))
-        return len(self.misses) - len({*self.misses}) > MOST_RETRACES
+        return not self.impure
 
     def _trace(self, key: Hashable, arguments: Any, options: Any, earlier: Any) -> Any:
         """Make one call, which ends as a native one or else as plain Python."""

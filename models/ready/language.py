@@ -11,7 +11,9 @@ from typing import Any, Self
 import numpy as np
 
 import minigrad as mg
+from minigrad.loops.jit import trusted
 from minigrad.loops.nesting import flatten, unflatten
+from minigrad.models.layers import Embedding, Linear
 from minigrad.models.module import check_sizes
 from minigrad.models.ready.encoding import Vocabulary, padded, rounded_up
 from minigrad.models.ready.model import ReadyModel
@@ -181,24 +183,30 @@ class LanguageModel(ReadyModel):
         if not 0 <= temperature < math.inf:
             raise ValueError(f"temperature must be a finite number, 0 or more, not {temperature!r}")
         ids = self._prompt(prompt)
+        steps = len(ids) - 1 + length
+        given = np.full((rounded_up(steps + 64), 1), -1)  # so that a few programs serve all lengths
+        given[: len(ids), 0] = ids
+        heat = np.float32(min(max(temperature, 1e-30), 1e30)) if temperature else None
+        layers = type(self.embedding), type(self.head), self.recurrent.is_built_in()
+        write = _compiled_write if layers == (Embedding, Linear, True) else LanguageModel._write
+        drawn = write(self, given, np.array([steps]), heat, top_k).numpy()[len(ids) - 1 : steps, 0]
+        tokens = [*map(self.vocabulary.tokens.__getitem__, drawn.tolist())]
+        return "".join(tokens) if self.facts["characters"] else tokens
+
+    def _write(self, tokens: Value, lengths: Value, temperature: Value, top_k: int | None) -> Value:
+        """Read each token, or where it is −1 the last one drawn, and draw the next."""
 
         def step(state: Any, given: Value) -> tuple[Any, Value]:
-            """Read the prompt's token, or after its end the last one drawn, and draw the next."""
             token, *states = state
             y = self.embedding(mg.where(given < 0, token, given))
             for i, cell in enumerate(self.recurrent.cells):
                 states[i], y = cell.step(states[i], y)
-            token = _drawn(self.head(y).astype(float), float(temperature), top_k)
+            token = _drawn(self.head(y), temperature, top_k)
             return (token, *states), token
 
-        steps = len(ids) - 1 + length
-        # A few padded lengths, so that a few programs serve all.
-        given = np.pad(ids, (0, rounded_up(steps + 64) - len(ids)), constant_values=-1)[:, None]
         with self._predicting():
             state = np.zeros(1, int), *(unflatten(*each) for each in self._initial_states(1))
-            drawn = mg.scan(step, state, given, lengths=[steps])[1].numpy()[:, 0].tolist()
-        tokens = [self.vocabulary.tokens[i] for i in drawn[len(ids) - 1 : steps]]
-        return "".join(tokens) if self.facts["characters"] else tokens
+            return mg.scan(step, state, tokens, lengths=lengths)[1]
 
     def _prompt(self, prompt: Text) -> Array:
         ids = self._encode(prompt)
@@ -211,15 +219,17 @@ class LanguageModel(ReadyModel):
         return self.vocabulary.encode(_listed(text))
 
 
-def _drawn(logits: Value, temperature: float, top_k: int | None) -> Value:
-    """A token for each row, from softmax(logits / temperature)."""
-    if temperature == 0:
+_compiled_write = trusted(LanguageModel._write)
+
+
+def _drawn(logits: Value, temperature: Value, top_k: int | None) -> Value:
+    """A token for each row, from softmax(logits / temperature), or with None the likeliest."""
+    if temperature is None:
         return mg.argmax(logits, -1)
-    weights = mg.exp((logits - logits.max(-1, keepdims=True)) / temperature)
     if top_k is not None:
-        weights = mg.where(logits < _kth_largest(logits, min(top_k, logits.shape[-1])), 0, weights)
-    totals = mg.cumsum(weights, -1)
-    return (totals <= mg.random.uniform((len(totals), 1), float) * totals[:, -1:]).sum(-1)
+        least = _kth_largest(logits.astype(float), min(top_k, logits.shape[-1]))
+        logits = mg.where(logits < least, -np.inf, logits)
+    return mg.random.categorical((logits - logits.max(-1, keepdims=True)) * (1 / temperature))
 
 
 def _kth_largest(x: Value, k: int) -> Value:
