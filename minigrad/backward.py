@@ -141,9 +141,9 @@ def _route(nodes: list[Node], targets: Sequence[Tensor] | None, totals: Totals) 
     for node in nodes if keys else ():
         if any(map(leads_on, node.inputs)):
             downstream.add(node)
-    for node in reversed(nodes):
+    for node in filter(totals.__contains__, reversed(nodes)):
         positions = []
-        for i in node.needs_grad if node in totals else ():
+        for i in node.needs_grad:
             x = node.inputs[i]
             if x.tracked and (targets is None or leads_on(x)):
                 if x._value is not node.values[i]:

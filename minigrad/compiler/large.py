@@ -1,4 +1,4 @@
-"""Compiles the engine's large jobs: products, losses, updates and draws.
+"""Compiles the engine's large jobs: products, losses, activations and draws.
 
 It is not only faster. After a product, the threads of NumPy's BLAS keep spinning for a while, and
 would take the cores from the next loop.
@@ -7,6 +7,8 @@ would take the cores from the next loop.
 import functools
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from minigrad.compiler.llvm import target
 from minigrad.compiler.runtime.kernel import Fault, Kernel
@@ -35,7 +37,7 @@ def run(function: Callable[..., Value], *arrays: Value, size: int = 0, **setting
 
 def _is_large(arrays: tuple[Value, ...], size: int) -> bool:
     for x in arrays:
-        if isinstance(x, Tensor) or x.dtype.itemsize > 8 or not x.dtype.isnative:
+        if not isinstance(x, np.ndarray | np.generic) or x.itemsize > 8 or not x.dtype.isnative:
             return False
         size = max(size, x.size)
     return size >= LARGE

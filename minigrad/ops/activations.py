@@ -14,6 +14,7 @@ from minigrad.ops.elementwise import (
     elementwise,
     exp,
     expm1,
+    in_one_pass,
     log1p,
     maximum,
     minimum,
@@ -29,21 +30,17 @@ def _softplus(x: Value) -> Value:
     return relu(x) + log1p(exp(-abs(as_float(x))))
 
 
-softplus = elementwise("softplus", _softplus, lambda g, y, x: g * sigmoid(x), in_ops=True)
-log_sigmoid = elementwise(
-    "log_sigmoid", lambda x: -softplus(-as_float(x)), lambda g, y, x: g * sigmoid(-x), in_ops=True
+softplus = in_one_pass("softplus", _softplus, lambda g, y, x: g * sigmoid(x))
+log_sigmoid = in_one_pass(
+    "log_sigmoid", lambda x: -softplus(-as_float(x)), lambda g, y, x: g * sigmoid(-x)
 )
-silu = elementwise(
-    "silu",
-    lambda x: x * sigmoid(x),
-    lambda g, y, x: g * (sigmoid(x) + y * sigmoid(-x)),
-    in_ops=True,
+silu = in_one_pass(
+    "silu", lambda x: x * sigmoid(x), lambda g, y, x: g * (sigmoid(x) + y * sigmoid(-x))
 )
-elu_op = elementwise(
+elu_op = in_one_pass(
     "elu",
     lambda x, alpha: where(x > 0, x, alpha * expm1(minimum(x, 0))),
     lambda g, y, x, alpha: where(x > 0, g, g * alpha * exp(minimum(x, 0))),
-    in_ops=True,
 )
 
 
@@ -99,14 +96,9 @@ def _normal_cdf(x: Value) -> Value:
 
 _PEAK = 1 / math.sqrt(2 * math.pi)  # of the normal density
 
-normal_cdf = elementwise(
-    "normal_cdf", _normal_cdf, lambda g, y, x: g * _PEAK * _bell(x), in_ops=True
-)
-gelu_op = elementwise(
-    "gelu",
-    lambda x: x * normal_cdf(x),
-    lambda g, y, x: g * (normal_cdf(x) + x * _PEAK * _bell(x)),
-    in_ops=True,
+normal_cdf = in_one_pass("normal_cdf", _normal_cdf, lambda g, y, x: g * _PEAK * _bell(x))
+gelu_op = in_one_pass(
+    "gelu", lambda x: x * normal_cdf(x), lambda g, y, x: g * (normal_cdf(x) + x * _PEAK * _bell(x))
 )
 
 
@@ -120,9 +112,7 @@ def _tanh_gelu_rule(g: Value, y: Value, x: Value) -> Value:
     return g * (sigmoid(z) + y * sigmoid(-z) * 4 * _PEAK * (1 + 3 * 0.044715 * x * x))
 
 
-tanh_gelu_op = elementwise(
-    "gelu", lambda x: x * sigmoid(_tanh_gelu_logit(x)), _tanh_gelu_rule, in_ops=True
-)
+tanh_gelu_op = in_one_pass("gelu", lambda x: x * sigmoid(_tanh_gelu_logit(x)), _tanh_gelu_rule)
 
 
 def gelu(x: Value, approximate: Literal["none", "tanh"] = "none") -> Tensor:

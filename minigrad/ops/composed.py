@@ -68,20 +68,22 @@ def pad(
         raise ValueError(
             f"pad needs (before, after), 0 or more, for each axis of {x.shape}, not {pad_width}"
         )
-    values = np.broadcast_to(np.asarray(constant_values, x.dtype), (x.ndim, 2))
-    for axis, ends in enumerate(np.broadcast_to(widths, (x.ndim, 2))):
-        if mode == "constant" and ends.any():
+    values = np.full((x.ndim, 2), np.asarray(constant_values, x.dtype))
+    for axis, ends in enumerate(np.full((x.ndim, 2), widths).tolist()):
+        if mode == "constant" and any(ends):
             before = _filling(x, axis, ends[0], values[axis, 0])
             after = _filling(x, axis, ends[1], values[axis, 1])
             x = concat([*before, x, *after], axis)
-        elif ends.any():
+        elif any(ends):
             x = _take(x, np.pad(np.arange(x.shape[axis]), ends, mode), axis)
     return x
 
 
 def _filling(x: Value, axis: int, width: int, value: Value) -> list[Value]:
+    if not width:
+        return []
     value = as_tensor(value) if isinstance(x, Tensor) else value  # a trace then sees one number
-    return [broadcast_to(value, (*x.shape[:axis], width, *x.shape[axis + 1 :]))] if width else []
+    return [broadcast_to(value, (*x.shape[:axis], width, *x.shape[axis + 1 :]))]
 
 
 def roll(x: Value, shift: int | tuple[int, ...], axis: Axes = None) -> Tensor:

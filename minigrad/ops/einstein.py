@@ -1,5 +1,6 @@
 """`einsum`, in transposes, reshapes, sums and one product for each operand after the first."""
 
+import functools
 import math
 import re
 import string
@@ -13,6 +14,7 @@ from minigrad.ops.shapes import moveaxis, reshape, transpose
 from minigrad.tensors import Shape, Tensor, Value, shape_of
 
 _TERM = r"[a-zA-Z]*(\.\.\.[a-zA-Z]*)?"
+_EXPECTED = "einsum needs subscripts such as '...ij,jk->...ik', not"
 
 
 class _Term(NamedTuple):
@@ -52,7 +54,10 @@ def einsum(subscripts: str, *operands: Value) -> Tensor:
     >>> mg.einsum("bhd,hde->bhe", mg.tensor(np.ones((5, 2, 3))), np.ones((2, 3, 4))).shape
     (5, 2, 4)
     """
-    terms, output = _parse(subscripts, operands)
+    if not isinstance(subscripts, str):
+        raise ValueError(f"{_EXPECTED} {subscripts!r}")
+    axes, output = _parse(subscripts, *map(shape_of, operands))
+    terms = [_Term(_shaped(x, shape), indices) for x, (shape, indices) in zip(operands, axes)]
     total = terms.pop(0)
     while terms:
         term = terms.pop(0)
@@ -76,14 +81,15 @@ def _contract(a: _Term, b: _Term, needed: str) -> _Term:
     return _Term(_shaped(y, shape), stack + row + column)
 
 
-def _parse(subscripts: str, operands: tuple[Value, ...]) -> tuple[list[_Term], str]:
-    """The terms, without the axes of size 1 that broadcast, and the indices of the result."""
-    text = subscripts.replace(" ", "") if isinstance(subscripts, str) else "?"
+@functools.lru_cache(maxsize=256)
+def _parse(subscripts: str, *shapes: Shape) -> tuple[list[tuple[Shape, str]], str]:
+    """Each operand's shape and indices, without the axes that broadcast, and the result's."""
+    text = subscripts.replace(" ", "")
     if not re.fullmatch(f"{_TERM}(,{_TERM})*(->{_TERM})?", text):
-        raise ValueError(f"einsum needs subscripts such as '...ij,jk->...ik', not {subscripts!r}")
+        raise ValueError(f"{_EXPECTED} {subscripts!r}")
     inputs, arrow, output = text.partition("->")
-    names, shapes = inputs.split(","), [*map(shape_of, operands)]
-    problem = f"einsum cannot take {subscripts!r} with shapes {shapes}:"
+    names = inputs.split(",")
+    problem = f"einsum cannot take {subscripts!r} with shapes {[*shapes]}:"
     if len(names) != len(shapes):
         raise ValueError(f"{problem} the subscripts are for {len(names)} operands")
 
@@ -103,17 +109,19 @@ def _parse(subscripts: str, operands: tuple[Value, ...]) -> tuple[list[_Term], s
     output = output.replace("...", dots) if arrow else dots + "".join(once)
     if _among(output, "".join(sizes)) != output or dots not in output:
         raise ValueError(f"{problem} the result takes the operands' indices once, and any '...'")
-    terms = []
-    for x, name, shape in zip(operands, names, shapes):
+    axes = []
+    for name, shape in zip(names, shapes):
         full = "".join(i for i, size in zip(name, shape) if size == sizes[i])
-        terms.append(_Term(_shaped(x, tuple(sizes[i] for i in full)), full))
-    return terms, output
+        axes.append((tuple(sizes[i] for i in full), full))
+    return axes, output
 
 
+@functools.lru_cache(maxsize=1024)
 def _among(indices: str, others: str) -> str:
     return "".join(i for i in dict.fromkeys(indices) if i in others)
 
 
+@functools.lru_cache(maxsize=1024)
 def _without(indices: str, others: str) -> str:
     return "".join(i for i in indices if i not in others)
 

@@ -1,11 +1,13 @@
 """Ops on each element, with NumPy's broadcasting. In a rule, y is the result and g its gradient."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from minigrad.graph import Kind, Op, Rule
+from minigrad.modes import Backend
 from minigrad.tensors import Tensor, Value, shape_of
 
 _FIT = "counted from the right, their axes must be equal or 1; reshape or index one of them"
@@ -15,6 +17,15 @@ _LARGE = 2048  # from this many elements on, passes over memory cost more than c
 def elementwise(name: str, forward: Rule, *rules: Rule | None, **facts: Any) -> Op:
     hint = _FIT if getattr(forward, "nin", len(rules)) > 1 else ""
     return Op(name, Kind.ELEMENTWISE, forward, *rules, hint=hint, **facts)
+
+
+def in_one_pass(name: str, forward: Rule, rule: Rule, kind: Kind = Kind.ELEMENTWISE) -> Op:
+    """An op that is written in others. On large arrays it is compiled, and so is its rule."""
+    return Op(name, kind, partial(_run, forward), partial(_run, rule), in_ops=forward)
+
+
+def _run(function: Rule, *arrays: Value, **settings: Value) -> Value:
+    return Backend.run(function, *arrays, **settings)
 
 
 add = elementwise("add", np.add, lambda g, y, a, b: g, lambda g, y, a, b: g)

@@ -3,13 +3,21 @@
 import builtins
 import math
 import operator
-from functools import partial
 
 import numpy as np
 
 from minigrad.graph import Kind, Op, Rule
-from minigrad.modes import Backend
-from minigrad.ops.elementwise import abs, as_float, astype, exp, log, sqrt, where, widened
+from minigrad.ops.elementwise import (
+    abs,
+    as_float,
+    astype,
+    exp,
+    in_one_pass,
+    log,
+    sqrt,
+    where,
+    widened,
+)
 from minigrad.ops.shapes import along_one, axes_of, broadcast_op, flip_op, reshape, reshape_op
 from minigrad.tensors import Axes, Shape, Tensor, Value
 
@@ -41,14 +49,22 @@ def _among_ties(g: Value, y: Value, x: Value, axis: Shape, keepdims: bool) -> Va
 def _wide_sum(x: Value, axis: Shape, keepdims: bool) -> Value:
     """A sum of floats, in float64. NumPy's own is pairwise only along the innermost axis."""
     if x.dtype.itemsize < 8:
+        if x.dtype.itemsize == 4 and math.prod(x.shape[axis[0] :]) > 8 * LONG:
+            x = _in_eighths(x, axis[0])  # widening is slow, so there should be less to widen
         return _add_up(x, axis, float, keepdims=keepdims)
     for i in axis:
-        x = x.swapaxes(0, i)
-        while len(x) > 16:  # add the eighths of x to one another
-            parts, rest = x[len(x) % 8 :], x[: len(x) % 8]
-            x = np.concatenate([parts.reshape(8, len(x) // 8, *x.shape[1:]).sum(0), rest])
-        x = x.sum(0, keepdims=True).swapaxes(0, i)
+        while x.shape[i] > 16 and not (i == x.ndim - 1 and x.flags.c_contiguous):
+            x = _in_eighths(x, i)
+        x = x.sum(i, keepdims=True)
     return x if keepdims else x.squeeze(axis)
+
+
+def _in_eighths(x: Value, axis: int) -> Value:
+    """Add the eighths of x to one another. What is left over follows them."""
+    x = x.swapaxes(0, axis)
+    parts, rest = x[len(x) % 8 :], x[: len(x) % 8]
+    total = parts.reshape(8, len(x) // 8, *x.shape[1:]).sum(0)
+    return (np.concatenate([total, rest]) if len(rest) else total).swapaxes(0, axis)
 
 
 def _needs_care(x: Value, axis: Shape) -> bool:
@@ -232,23 +248,18 @@ def _log_softmax(x: Value, axis: Shape) -> Value:
     return shifted - log(sum_op(exp(shifted), axis=axis, keepdims=True))
 
 
-def _in_one_pass(name: str, forward: Rule, rule: Rule) -> Op:
-    """NumPy is slow along a short axis, so large arrays go to compiled code."""
-    return Op(name, Kind.REDUCTION, partial(_run, forward), partial(_run, rule), in_ops=forward)
-
-
-def _run(function: Rule, *arrays: Value, **settings: Value) -> Value:
-    return Backend.run(function, *arrays, **settings)
-
-
-logsumexp_op = _in_one_pass("logsumexp", _logsumexp, _logsumexp_rule)
-softmax_op = _in_one_pass(
-    "softmax", _softmax, lambda g, y, x, axis: y * (g - sum_op(g * y, axis=axis, keepdims=True))
+logsumexp_op = in_one_pass("logsumexp", _logsumexp, _logsumexp_rule, Kind.REDUCTION)
+softmax_op = in_one_pass(
+    "softmax",
+    _softmax,
+    lambda g, y, x, axis: y * (g - sum_op(g * y, axis=axis, keepdims=True)),
+    Kind.REDUCTION,
 )
-log_softmax_op = _in_one_pass(
+log_softmax_op = in_one_pass(
     "log_softmax",
     _log_softmax,
     lambda g, y, x, axis: g - exp(y) * sum_op(g, axis=axis, keepdims=True),
+    Kind.REDUCTION,
 )
 
 
