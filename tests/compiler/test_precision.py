@@ -1,4 +1,4 @@
-"""bfloat16 products. Where the processor lacks the one instruction, shifts stand in for it."""
+"""bfloat16 products. Where the processor lacks their instructions, shifts stand in."""
 
 import contextlib
 
@@ -17,11 +17,19 @@ def emulated(a, b, total):
     return total
 
 
+def emulated_rounding(low, high):
+    x = low.shuffle(high, range(2 * low.lanes))
+    bits = x.convert("bitcast", "u32")
+    nearest = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    return x.differs(x).choose(0x7FC0, nearest).cast("u16")
+
+
 @pytest.fixture
 def bfloat16(monkeypatch, fresh_kernels):
     if not target.host().has_bfloat16:
         monkeypatch.setattr(target.Target, "has_bfloat16", True)
         monkeypatch.setattr(pairs, "multiply_add", emulated)
+        monkeypatch.setattr(pairs, "rounded", emulated_rounding)
 
 
 def rounded(x):

@@ -18,12 +18,15 @@ def multiply_add(a: Val, b: Val, total: Val) -> Val:
     return code.external("llvm.x86.avx512bf16.dpbf16ps.512", "float", total.lanes, total, *halves)
 
 
-def _paired(first: Val, second: Val) -> Val:
-    def rounded(x: Val) -> Val:  # to the nearest, and to the even one of two
-        bits = x.convert("bitcast", "u32")
-        return x.differs(x).choose(bits.like(0x7FC0), (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+def rounded(low: Val, high: Val) -> Val:
+    """The 16 bits of each float of two vectors: the nearest, or the even one of two."""
+    name, lanes = "llvm.x86.avx512bf16.cvtne2ps2bf16.512", 2 * low.lanes
+    return low.code.external(name, "bfloat", lanes, high, low)
 
-    return (rounded(first) | (rounded(second) << 16)).convert("bitcast", "float")
+
+def _in_floats(halves: Val) -> Val:
+    lanes = halves.lanes // 2
+    return halves.code.emit("float", lanes, f"bitcast {halves} to <{lanes} x float>")
 
 
 @functools.cache
@@ -32,10 +35,12 @@ def pair_rows(vectors: Vectors) -> Module:
     module, lanes = vectors.module("pair_rows"), vectors.lanes
     code = module.function(module.name, "source", "step", "rows", "width", "target", "target_step")
     source, target = code["source"].pointer("float"), code["target"].pointer("float")
+    in_turn = [lane + side for lane in range(lanes) for side in (0, lanes)]
     with code.loop(0, code["rows"], 2) as row, code.loop(0, code["width"], lanes) as column:
         place, left = source + (row * code["step"] + column), code["width"] - column
         second = (place + code["step"]).load_some(lanes, (row + 1 < code["rows"]).choose(left, 0))
-        pairs = _paired(place.load_some(lanes, left), second)
+        halves = rounded(place.load_some(lanes, left), second)
+        pairs = _in_floats(halves.shuffle(halves, in_turn))
         (target + ((row >> 1) * code["target_step"] + column)).store(pairs)
     return module
 
@@ -49,6 +54,6 @@ def pair_columns(vectors: Vectors) -> Module:
     with code.loop(0, code["rows"]) as row, code.loop(0, code["width"], 2 * lanes) as column:
         place, left = source + (row * code["step"] + column), code["width"] - column
         low, high = ((place + i).load_some(lanes, left - i) for i in (0, lanes))
-        pairs = _paired(*(low.shuffle(high, range(i, 2 * lanes, 2)) for i in (0, 1)))
+        pairs = _in_floats(rounded(low, high))
         (target + (row * code["target_step"] + (column >> 1))).store(pairs)
     return module
