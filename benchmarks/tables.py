@@ -94,18 +94,9 @@ TABLES = {
     "papers": Table(
         "Recurrences from papers", "paper", ["jax"], [p.row for p in PAPERS.values()], nearby
     ),
-    "papers-jit": Table(
-        "Recurrences from papers, under jit",
-        "paper",
-        ["jax"],
-        [p.row for p in PAPERS.values()],
-        nearby,
-        own_kind="jit_paper",
-    ),
     "jvp": Table("jvp through scan", "jvp", ["jax"], LOOPS, NARROW),
     "second": Table("A gradient of a gradient through scan", "second", ["jax"], LOOPS, NARROW),
     "loop": Table("A hand-written loop", "loop", ["torch", "autograd"], LOOPS, NARROW),
-    "jit-loop": Table("A hand-written loop under jit", "jit_loop", ["torch"], LOOPS, NARROW),
     "update": Table(
         "A whole update under jit",
         "update",
@@ -143,6 +134,11 @@ TABLES = {
         within((400, 400), (1, 1), (30, 1000), (40, 300)),
         per_step=True,
     ),
+}
+TABLES |= {
+    f"{name}-jit": table._replace(title=f"{table.title}, under jit", own_kind=f"jit_{table.kind}")
+    for name, table in TABLES.items()
+    if name in ("own", "papers", "jvp", "second", "loop")
 }
 
 

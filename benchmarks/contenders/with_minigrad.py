@@ -1,5 +1,6 @@
 """minigrad, through its public calls."""
 
+from functools import partial
 from types import SimpleNamespace
 
 from equations import (
@@ -26,6 +27,10 @@ xp = SimpleNamespace(
     split=lambda z, parts: mg.split(z, parts, -1),
     row_mean=lambda z: z.mean(-1, keepdims=True),
 )
+
+
+def plain(function):
+    return function
 
 
 def _layer(row):
@@ -81,25 +86,26 @@ def _step(row, w):
     return step
 
 
-def own_cell(row):
+def own_cell(row, decorate=plain):
     w, start, xs = _own(row)
     step = _step(row, w)
-    return _training(lambda: _backward(mg.scan(step, start, xs)[1]), w.values())
+    return _training(decorate(lambda: _backward(mg.scan(step, start, xs)[1])), w.values())
 
 
-def jvp(row):
+def jvp(row, decorate=plain):
     w, start, xs = _own(row, requires_grad=False)
 
     def outputs(Wh):
         return mg.scan(_step(row, w | {"Wh": Wh}), start, xs)[1]
 
-    return Trial(lambda: mg.jvp(outputs, w["Wh"], w["Wh"]), lambda y: norms(y.numpy()))
+    return Trial(decorate(lambda: mg.jvp(outputs, w["Wh"], w["Wh"])), lambda y: norms(y.numpy()))
 
 
-def second(row):
+def second(row, decorate=plain):
     w, start, xs = _own(row)
     step = _step(row, w)
 
+    @decorate
     def run():
         loss = (mg.scan(step, start, xs)[1] ** 2).mean()
         penalty = sum((g**2).sum() for g in mg.grad(loss, w.values(), create_graph=True))
@@ -109,7 +115,7 @@ def second(row):
     return _training(run, w.values())
 
 
-def loop(row, decorate=lambda function: function):
+def loop(row, decorate=plain):
     w, start, xs = _own(row)
     step = _step(row, w)
 
@@ -124,11 +130,7 @@ def loop(row, decorate=lambda function: function):
     return _training(lambda: run(xs), w.values())
 
 
-def jit_loop(row):
-    return loop(row, mg.jit)
-
-
-def _trial(job, decorate=lambda function: function):
+def _trial(job, decorate=plain):
     parameters = job.model.parameters() if job.backward else []
     data = [tuple(map(mg.tensor, x)) if type(x) is tuple else mg.tensor(x) for x in job.data]
 
@@ -148,12 +150,8 @@ def _trial(job, decorate=lambda function: function):
     )
 
 
-def paper(row):
-    return PAPERS[row.cell].trial(row, _trial)
-
-
-def jit_paper(row):
-    return PAPERS[row.cell].trial(row, lambda job: _trial(job, mg.jit))
+def paper(row, decorate=plain):
+    return PAPERS[row.cell].trial(row, lambda job: _trial(job, decorate))
 
 
 def inference(row):
@@ -242,3 +240,8 @@ def generate(row):
     return Trial(
         lambda: model.generate([0], row.steps), lambda _: model.generate([0], 20, temperature=0)
     )
+
+
+jit_own_cell, jit_jvp, jit_second, jit_loop, jit_paper = (
+    partial(kind, decorate=mg.jit) for kind in (own_cell, jvp, second, loop, paper)
+)

@@ -59,9 +59,6 @@ def loop(row):
     return own_cell(row, in_step=True)
 
 
-jit_loop = loop
-
-
 def inference(row):
     model, x = torch_layer(row).eval(), torch.tensor(row.data()[1])
     run = torch.inference_mode()(lambda: model(x)[0])
