@@ -97,7 +97,8 @@ def jvp(f: Function, x: Value, v: Value, create_graph: bool = False) -> Value:
     if shape_of(v) != x.shape:
         raise ValueError(f"v must have the shape of x, {x.shape}, not {shape_of(v)}")
     u = watch(wrap(np.zeros(y.shape, y.dtype)))
-    (pulled,) = pull_back(y, [x], u, create_graph=True)
+    with switched("from_zeros", True):
+        (pulled,) = pull_back(y, [x], u, create_graph=True)
     return pull_back(pulled, [u], v, create_graph)[0]
 
 

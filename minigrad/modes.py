@@ -24,6 +24,7 @@ class Mode(threading.local):
     grad = True  # ops add nodes to the graph
     eager = False  # scan and jit run as plain Python
     anomaly = False  # ops raise at the first NaN or infinity
+    from_zeros = False  # a backward pass starts from zeros, and only its graph is wanted
     precision: str | None = None  # of products, if it is not their operands'
     step: int | None = None  # the step that the plain loop is at
     named: list[tuple[str, Any]] | None = None  # what that step has named so far

@@ -12,7 +12,7 @@ from minigrad import compiler
 from minigrad.backward import backpropagate
 from minigrad.graph import Node, Op
 from minigrad.modes import mode, switched
-from minigrad.tensors import NUMBERS, Array, Tensor, Value, wrap
+from minigrad.tensors import NUMBERS, Array, Tensor, Value, as_tensor, wrap
 from minigrad.tracing.derivatives import Pullback, to_save, tracked_slots, vjp
 from minigrad.tracing.program import Program
 from minigrad.tracing.rerolling import reroll
@@ -36,6 +36,7 @@ class Compiled:
         stable: int,
         precision: str | None,
         count: int | None = None,
+        saves: bool = True,
     ) -> None:
         self.program, self.needs_grad, self.precision = program, needs_grad, precision
         self.count = len(program.outputs[:count])
@@ -43,7 +44,8 @@ class Compiled:
         self.tracked = [slot in tracked for slot in program.outputs[:count]]
         self.forward = compiler.prepare(program if count is None else reroll(program))
         # A program that takes a derivative itself is seldom differentiated again.
-        if any(self.tracked) and all(each.op is not gradients_op for each in program.instructions):
+        saves = saves and all(each.op is not gradients_op for each in program.instructions)
+        if saves and any(self.tracked):
             forward = with_saved_values(self.forward)
             saved = to_save(forward, self._flags(needs_grad), forward.inputs + forward.outputs)
             self.forward = pruned(replace(forward, outputs=(*forward.outputs, *saved)))
@@ -80,7 +82,9 @@ class Compiled:
         (program, positions), used = self._backward[key]
         operands = [*map([*inputs, *ys, *map(gs.__getitem__, given)].__getitem__, used)]
         if isinstance(ys[0], Tensor):
-            results: Sequence[Value] = call(program, operands, precision=self.precision)
+            # A user's rule may start a backward pass of its own, and not from zeros.
+            idle = mode.from_zeros and not any(as_tensor(gs[i]).numpy().any() for i in given)
+            results = call(program, operands, None, self.precision, gives_zeros=idle)
         else:
             results = compiled(program, (), len(operands), self.precision).kernel(operands)
         gradients = [None] * len(inputs)
@@ -97,8 +101,9 @@ def call(
     inputs: Sequence[Value],
     stable: int | None = None,
     precision: str | None = None,
+    gives_zeros: bool = False,
 ) -> Sequence[Value]:
-    """`program(*inputs)` on tensors, compiled."""
+    """`program(*inputs)` on tensors, compiled. One that `gives_zeros` need not be run."""
     inputs = [wrap(np.asarray(x)) if isinstance(x, np.ndarray | np.generic) else x for x in inputs]
     values, needs_grad = [], []
     for i, x in enumerate(inputs):
@@ -109,7 +114,11 @@ def call(
             if x.tracked:
                 needs_grad.append(i)
     stable = len(inputs) if stable is None else stable
-    function = compiled(program, tuple(needs_grad) if mode.grad else (), stable, precision)
+    tracked = tuple(needs_grad) if mode.grad else ()
+    function = compiled(program, tracked, stable, precision, None, not gives_zeros)
+    if gives_zeros:
+        zeros = (np.zeros(*spec) for spec in program.specs_of(program.outputs))
+        return function.outputs(inputs, values, tuple(zeros))
     try:
         # Figures and timelines follow a loop even where no gradient does.
         return function.outputs(inputs, values, function.kernel(values), shown=mode.grad)
