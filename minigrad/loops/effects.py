@@ -52,6 +52,13 @@ class ArrayArgument(Tensor):
     __slots__ = ()
 
 
+class StartOver(BaseException):
+    """The function writes into an array that may share its memory, as no tracer does.
+
+    None of its effects has taken place, so it can be called afresh, on real arrays.
+    """
+
+
 class Effects(NamedTuple):
     """The leaves whose `.grad` the program takes, and those that must have none; then those whose
     values and gradients it gives, and those whose `.grad` it clears."""
@@ -75,8 +82,9 @@ class EffectsTrace(Trace):
         # One tracer for each gradient's slot, so that a change in place shows under all its names.
         self.shared: weakref.WeakValueDictionary[int, Tracer] = weakref.WeakValueDictionary()
         self.writes: list[Write] = []  # the attributes that it has set
-        self.flags_before: list[Write] = []
+        self.unwritten: list[Write] = []  # and what those were
         self.arrays: dict[int, Value] = {}  # the caller's own, by slot
+        self.array_slots: set[int] = set()  # all that would be no tensors without jit
 
     def shown(self, given: Value, x: Tensor) -> Value:
         """What the function gets for an argument, of which x is the tensor."""
@@ -84,6 +92,7 @@ class EffectsTrace(Trace):
             return x
         if isinstance(given, np.ndarray):
             self.arrays[self.slot_of(x)] = given
+        self.array_slots.add(self.slot_of(x))
         return Tracer(self._link, self.slot_of(x), Spec.of(x))
 
     def closed(self) -> list[Value]:
@@ -92,8 +101,7 @@ class EffectsTrace(Trace):
 
     def close(self) -> None:
         leaves = [*self.closed(), *self.slots, *self.grads, *self.old_grads]
-        before, self.writes = self.guards.close(x for x in leaves if type(x) is Tensor)
-        self.flags_before = [old for old, new in zip(before, self.writes) if type(new[2]) is bool]
+        self.unwritten, self.writes = self.guards.close(x for x in leaves if type(x) is Tensor)
 
     def outline(self) -> Hashable:
         """Equal for traces that differ only in their sizes."""
@@ -137,10 +145,17 @@ class EffectsTrace(Trace):
         return self._grad and slot in tracked_slots(self.program(), self.sources())
 
     def record(self, op: Op, inputs: Sequence[Value], settings: dict[str, Any]) -> Value:
-        if not mode.anomaly:
-            return super().record(op, inputs, settings)
-        self.abandon("it uses detect_anomaly()")
-        return op(*inputs, **settings)
+        if mode.anomaly:
+            self.abandon("it uses detect_anomaly()")
+            return op(*inputs, **settings)
+        made = super().record(op, inputs, settings)
+        if self.obstacle is None and op is not ops.detach and all(map(self._is_array, inputs)):
+            results = made if type(made) is tuple else [made]
+            self.array_slots.update(y.slot for y in results if type(y) is Tracer)
+        return made
+
+    def _is_array(self, x: Value) -> bool:
+        return x.slot in self.array_slots if type(x) is Tracer else not isinstance(x, Tensor)
 
     def abandon(self, obstacle: str) -> dict[int, Value]:
         """A name for a gradient goes on showing what is done to that array."""
@@ -156,7 +171,13 @@ class EffectsTrace(Trace):
     def is_gradient(self, x: Tensor) -> bool:
         return any(x is each for each in self.shared.values())
 
+    def before_writing(self, x: Tracer, by_method: bool = False) -> None:
+        is_followed = not by_method and (x.slot in self.arrays or self.is_gradient(x))
+        if self.obstacle is None and x.shape and self._is_array(x) and not is_followed:
+            raise StartOver(f"it changes an array in place{blame.place()}")
+
     def overwrite(self, x: Tracer, new: Value) -> Value:
+        self.before_writing(x)
         leaves = [leaf for leaf, slot in (self.old_grads | self.grads).items() if slot == x.slot]
         if x.slot in self.arrays:
             self.abandon("it writes into an array that it is given")
@@ -168,6 +189,7 @@ class EffectsTrace(Trace):
         if self.obstacle is None:
             x.slot = self.grads[leaves[0]] or 0
             self.shared[x.slot] = x
+            self.array_slots.add(x.slot)
         elif leaves:
             x._value = np.asarray(leaves[0].stored_grad)
         else:
@@ -204,6 +226,7 @@ class EffectsTrace(Trace):
         slot = self.grads.get(leaf, self.old_grads.get(leaf))
         if slot is None:
             return None
+        self.array_slots.add(slot)
         return self.shared.setdefault(slot, Tracer(self._link, slot, self.specs[slot]))
 
     def set_grad(self, leaf: Tensor, gradient: Value) -> Any:

@@ -85,7 +85,8 @@ class Guards:
     """Made before a function is traced. The trace then adds the attributes."""
 
     def __init__(self, function: types.FunctionType | None, given: Iterable[Any]) -> None:
-        self.records = [vars(x) for x in given if _is_record(x)]
+        given = [*given]
+        self.records: list[Any] = [vars(x) for x in given if _is_record(x)]  # and defaults
         self.functions: set[types.FunctionType] = set()
         self.cells: dict[int, tuple[types.CellType, Any]] = {}
         self.globals: dict[tuple[int, str], tuple[dict[str, Any], str, Any]] = {}
@@ -95,6 +96,7 @@ class Guards:
         self.tensors: list[tuple[Tensor, Any]] = []
         if function is not None:
             self._add(function)
+            self._follow(given)
 
     def _add(self, function: types.FunctionType) -> None:
         self.functions.add(function)
@@ -105,20 +107,23 @@ class Guards:
             if not isinstance(value := namespace[name], types.ModuleType):
                 self.globals.setdefault((id(namespace), name), (namespace, name, value))
                 values.append(value)
-        for value in values:
+        defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        self.records += defaults
+        for value in values + defaults:
             self._follow(value)
 
     def _follow(self, value: Any) -> None:
-        function = python_function(value)
-        if function and function not in self.functions and is_the_users(function.__globals__):
-            self._add(function)
+        for function in map(python_function, leaves(value) if _is_small(value) else ()):
+            if function and function not in self.functions and is_the_users(function.__globals__):
+                self._add(function)
 
     def note(self, thing: Watched, name: str) -> None:
         if id(thing) not in self.used or self.used[id(thing)][0]() is not thing:
             self.used[id(thing)] = weakref.ref(thing), {}
         own, seen = attributes_of(thing), self.used[id(thing)][1]
         if name not in seen:
-            self._follow(own.get(name, getattr(type(thing), name, None)))
+            for namespace in own, *map(vars, type(thing).__mro__):  # as far as super() goes
+                self._follow(namespace.get(name))
         for each in [*own, name] if name == "__dict__" else [name]:
             seen.setdefault(each, _attribute(own, each))
 

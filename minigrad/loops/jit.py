@@ -12,7 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 
 from minigrad.loops.arguments import calling, is_data, is_value, leaves, mapped, signature
-from minigrad.loops.effects import ArrayArgument, EffectsTrace
+from minigrad.loops.effects import ArrayArgument, EffectsTrace, StartOver
 from minigrad.loops.guards import Guards, python_function, set_attributes, watching_attributes
 from minigrad.loops.replay import AGAIN, Call, Plain, Replay, Slot
 from minigrad.loops.scan import can_compile, warn
@@ -137,19 +137,28 @@ class Jit:
         def run() -> Any:
             real = watching_attributes(lambda: trace.call(lambda: self._flat(call, trace, results)))
             trace.close()
-            set_attributes(trace.flags_before)  # switching a mode on is no side effect
+            pairs = zip(trace.unwritten, trace.writes)  # switching a mode on is no side effect
+            set_attributes([old for old, new in pairs if type(new[2]) is bool])
             return real
 
-        if self.trusted or not (earlier or self.traces == 2):  # the first call may fill caches
-            real, impurity = run(), None
-        else:
-            real, impurity = side_effect_of((self.function, arguments, options), run)
+        try:
+            if self.trusted or not (earlier or self.traces == 2):  # the first call may fill caches
+                real, impurity = run(), None
+            else:
+                real, impurity = side_effect_of((self.function, arguments, options), run)
+        except StartOver as obstacle:
+            if trace.obstacle is not None:
+                raise TypeError(f"under jit, {obstacle}; write y = y + 1, not y += 1") from None
+            trace.close()
+            set_attributes(trace.unwritten)
+            self._give_up(f"{self._subject()} runs as plain Python, because {obstacle}")
+            return self.function(*arguments, **options)
         set_attributes(trace.writes)
         if trace.obstacle is None and earlier and not impurity:
             impurity = earlier.difference(trace)
 
-        if trace.obstacle is None and (obstacle := impurity or trace.unreturnable()):
-            real = trace.run_instead(obstacle)
+        if trace.obstacle is None and (reason := impurity or trace.unreturnable()):
+            real = trace.run_instead(reason)
         if trace.obstacle is not None:
             message = f"{self._subject()} runs as plain Python, because {trace.obstacle}"
             self._give_up(None if trace.for_inner else message, bool(impurity) or trace.for_inner)

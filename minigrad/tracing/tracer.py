@@ -107,12 +107,15 @@ class Tracer(Tensor):
     __itruediv__, __ipow__, __imod__ = map(_in_place, (ops.divide, ops.power, ops.remainder))
 
     def __setitem__(self, key: Any, value: Value) -> None:  # type: ignore[override]
+        self.link.trace.before_writing(self)
         array: Any = self.numpy().copy() if self.link.trace.may_be_array(self) else super()
         array.__setitem__(key, value)
         self.link.trace.overwrite(self, array)
 
     def __getattr__(self, name: str) -> Any:  # Python calls this for a slot that is still empty
         trace = self.link.trace
+        if name in ("fill", "partition", "put", "sort"):
+            trace.before_writing(self, by_method=True)
         if name in _ONLY_OF_ARRAYS and trace.may_be_array(self):
             return getattr(self.numpy(), name)
         if name not in Tensor.__slots__:
@@ -274,6 +277,9 @@ class Trace:
 
     def may_be_array(self, x: Tracer) -> bool:
         return False
+
+    def before_writing(self, x: Tracer, by_method: bool = False) -> None:
+        """The function is about to change x in place."""
 
     def overwrite(self, x: Tracer, new: Value) -> Value:
         """The result of `x += ...`. A tensor never changes, so that only rebinds the name."""

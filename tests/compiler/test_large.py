@@ -76,6 +76,24 @@ def test_cross_entropy_is_the_same_small_and_large(shape, monkeypatch, native_ca
     assert len(native_calls) == 2
 
 
+@pytest.mark.parametrize(
+    "activation",
+    [mg.softplus, mg.log_sigmoid, mg.silu, mg.elu, mg.gelu, lambda x: mg.gelu(x, "tanh")],
+)
+def test_an_activation_is_the_same_small_and_large(activation, monkeypatch, native_calls):
+    def results():
+        x = mg.tensor(np.linspace(-30, 30, size), requires_grad=True)
+        (y := activation(x)).sum().backward()
+        return y.numpy(), x.grad
+
+    size = large.LARGE
+    native = results()
+    monkeypatch.setattr(large, "LARGE", np.inf)
+    for got, expected in zip(native, results()):
+        np.testing.assert_allclose(got, expected, rtol=1e-10, atol=1e-300)
+    assert len(native_calls) == 2
+
+
 @pytest.mark.parametrize("optimizer", [mg.optim.SGD, mg.optim.AdamW, mg.optim.RMSprop])
 def test_updates_have_the_same_bits_native_and_plain(optimizer, native_calls):
     def trained():

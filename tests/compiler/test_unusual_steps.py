@@ -83,3 +83,14 @@ def test_an_update_to_one_weight_alone_is_seen(changed):
         weights[changed].assign(rng.normal(size=(200, 200)) / 20)
         got = mg.scan(lambda h, x: (h @ W + x @ U, None), h, xs)[0].numpy()
         np.testing.assert_allclose(got, h @ W.numpy() + xs[0] @ U.numpy(), atol=1e-12)
+
+
+def test_jvp_through_a_rule_that_takes_a_gradient_through_a_scan():
+    def cube(x):
+        return mg.scan(lambda y, _: (y * x, None), x, steps=2)[0]
+
+    def rule(g, y, x):
+        return g * mg.grad(lambda x: cube(x).sum(), x, create_graph=True)
+
+    cubed = mg.defop("cubed", lambda x: x**3, rule)
+    assert mg.jvp(cubed, np.array([1.0, 2.0]), np.ones(2)).tolist() == [3, 12]
