@@ -497,9 +497,9 @@ def writes_into_its_argument(jit):
 def uses_arrays_as_arrays(jit):
     @jit
     def f(x, rows):
-        y = (x * 2).copy() * x
-        y[y < 1] = 0
-        return y.copy(), y.round(1), XS[rows], np.sort(x), math.exp(x[0]), x.nbytes
+        y, size = x * 2, x.nbytes
+        y[y < 0] = 0
+        return y.copy(), y.round(1), XS[rows], np.sort(x), math.exp(x[0]), size
 
     return (f(x, np.array([i, 0])) for i, x in enumerate(XS))
 
