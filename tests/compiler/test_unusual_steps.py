@@ -94,3 +94,14 @@ def test_jvp_through_a_rule_that_takes_a_gradient_through_a_scan():
 
     cubed = mg.defop("cubed", lambda x: x**3, rule)
     assert mg.jvp(cubed, np.array([1.0, 2.0]), np.ones(2)).tolist() == [3, 12]
+
+
+def test_a_matrix_from_the_state_times_a_stack():
+    def run():
+        rng = np.random.default_rng(0)
+        P, Js = (mg.tensor(rng.normal(size=s), True) for s in [(9, 5, 13), (4, 9, 9)])
+        last, _ = mg.scan(lambda P, J: (mg.tanh(mg.einsum("ij,jkl->ikl", J, P)), None), P, Js)
+        return [x.numpy() for x in (last, *mg.grad((last**2).sum(), [P, Js]))]
+
+    for got, expected in zip(run(), mg.eager()(run)()):
+        np.testing.assert_allclose(got, expected, rtol=1e-9, atol=1e-12)

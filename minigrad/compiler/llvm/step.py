@@ -267,7 +267,9 @@ class _Stage:
             sizes = rows, depth, round_up(width, vectors.lanes) // vectors.lanes
             flags = product.packed, product.adds_on, time & 1
             operands = Operands(a, a_row, a_depth, b, b_step, c, c_step, *sizes, *flags)
-            team = (code.integer(rows) * depth * width < WORTH_SHARING).choose(1, self.context.team)
+            # Weights can stay in each core's cache. Moving a state there costs more than it gains.
+            is_small = code.integer(rows) * depth * width < WORTH_SHARING
+            team = 1 if count is None else is_small.choose(1, self.context.team)
             emit_product(code, vectors, operands, last, team)
 
     def _longer(

@@ -189,6 +189,9 @@ class _Step(Lowering):
             a = self.copied(a) if self.machine.pairs(a) and a.strides[-1] != 1 else a
             a, b = self._evenly_spaced(a), panels._replace(buffer=buffer).broadcast(b.shape)
             how = {"packed": True, "paired": self.machine.pairs(a)}
+        elif wide := _side_by_side(a, b):
+            y = self.on_the_kernel(instruction, a.axes((1, 2)), wide)
+            return y and self.reshaped(y, (shape[1], shape[0], shape[2])).axes((1, 0, 2))
         elif fits_the_kernel(a, b) and a.shape[-2] * math.prod(b.shape[-2:]) >= WORTH_A_CALL:
             b, how = self._in_vectors(b), {}
         else:
@@ -272,6 +275,14 @@ class _Step(Lowering):
             return total
         recent = Buffer(Place.LOCAL, total.dtype, total.size).view(total.shape)
         return self.recent.setdefault(total, recent)
+
+
+def _side_by_side(a: View, b: View) -> View | None:
+    """If one matrix multiplies the whole stack b, that as a single wide matrix, where it is one."""
+    if len(b.shape) != 3 or a.strides[0] or b.buffer.place is Place.SHARED:
+        return None
+    count, depth, width = b.shape
+    return b.axes((1, 0, 2)).reshaped((depth, count * width))
 
 
 def _by_stage(
