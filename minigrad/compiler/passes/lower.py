@@ -157,7 +157,8 @@ class Lowering:
         operands = [*map(self.operand, instruction.inputs)]
         if op in FOLDS:
             return self.fold(FOLDS[op], operands[0], instruction.get("axis"), shape)
-        result = self.fresh(shape, dtype)
+        dense = op.kind is Kind.ELEMENTWISE and _are_flat([x.broadcast(shape) for x in operands])
+        result = self.fresh(shape, dtype, dense)
         if op.kind is Kind.JOIN:
             parts = self.pieces(result, instruction.get("axis"), [x.shape for x in operands])
             for part, x in zip(parts, operands):
@@ -241,7 +242,9 @@ class Lowering:
             if _is_full(leader)
             else range(len(shape))
         )
-        order = _longest_last(order, shape)
+        order = [axis for axis in order if shape[axis] != 1]
+        if how.get("serial") is not None or not _are_flat(views):
+            order = _longest_last(order, shape)
         if how.get("serial") is not None:
             how["serial"] = (
                 order.index(how["serial"]) - len(order) if how["serial"] in order else None
@@ -292,6 +295,11 @@ class Lowering:
 
     def reshaped(self, x: View, shape: Shape) -> View:
         return x.reshaped(shape) or self.copied(x).buffer.view(shape)
+
+
+def _are_flat(views: Sequence[View]) -> bool:
+    """Whether one loop, from the first element to the last, would do for them all."""
+    return all(view.contiguous or not any(view.strides) for view in views)
 
 
 def _is_full(view: View) -> bool:
