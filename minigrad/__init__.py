@@ -91,7 +91,7 @@ from minigrad.tensors import Tensor, tensor
 if os.path.isfile(os.path.join(__path__[0], "models")):
     __path__.append(os.path.dirname(__path__[0]))
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "GradcheckError",
