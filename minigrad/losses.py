@@ -66,7 +66,7 @@ def _cross_entropy_rule(
     g: Value, logits: Value, labels: Value, ignore: int, smoothing: float
 ) -> Value:
     counted, classes = labels != ignore, np.arange(logits.shape[-1], dtype=np.int32)
-    predicted = ops.softmax(ops.where(counted[..., None], logits, 0))
+    predicted = ops.softmax_op(ops.where(counted[..., None], logits, 0), axis=(labels.ndim,))
     right = ops.astype(ops.astype(labels, np.int32)[..., None] == classes, logits.dtype)
     return ops.where(counted, g, 0)[..., None] * (predicted - _smoothed(right, smoothing))
 

@@ -1,7 +1,8 @@
 """What stays live under `jit`, beside the arguments and the values of tensors.
 
-That is each attribute of a module or an optimizer that the function was seen to use, and the
-variables of the user's functions that it leads to. A trace serves while they are what they were.
+That is each attribute of a module or an optimizer that the function was seen to use, the variables
+of the user's functions that it leads to, and the attributes of other objects that those mention.
+A trace serves while they are what they were.
 """
 
 from __future__ import annotations
@@ -11,13 +12,13 @@ import dis
 import functools
 import types
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any, TypeVar
 
 import numpy as np
 
 from minigrad.loops.arguments import Source, items_of, leaves, same
-from minigrad.loops.snapshot import contents, is_the_users
+from minigrad.loops.snapshot import contents, home_of, is_the_users, names_in
 from minigrad.modes import traced
 from minigrad.tensors import Changes, Tensor, Watched
 
@@ -84,38 +85,56 @@ def _globals_used(code: types.CodeType) -> set[str]:
 class Guards:
     """Made before a function is traced. The trace then adds the attributes."""
 
-    def __init__(self, function: types.FunctionType | None, given: Iterable[Any]) -> None:
-        given = [*given]
-        self.records: list[Any] = [vars(x) for x in given if _is_record(x)]  # and defaults
+    def __init__(self, roots: Iterable[Any]) -> None:
         self.functions: set[types.FunctionType] = set()
+        self.names: set[str] = set()  # those that their code mentions
+        self.objects: dict[int, Any] = {}  # the user's plain ones, of which those names are live
+        self.defaults: list[Any] = []
         self.cells: dict[int, tuple[types.CellType, Any]] = {}
-        self.globals: dict[tuple[int, str], tuple[dict[str, Any], str, Any]] = {}
+        self.variables: dict[tuple[int, str], tuple[Mapping[str, Any], str, Any]] = {}
         # By the owner's id: a reference to it, and what each attribute was when it was first used.
         self.used: dict[int, tuple[weakref.ref[Watched], dict[str, Any]]] = {}
         self.attributes: list[Write] = []
         self.tensors: list[tuple[Tensor, Any]] = []
-        if function is not None:
-            self._add(function)
-            self._follow(given)
+        for x in roots:
+            self._follow(x)
 
     def _add(self, function: types.FunctionType) -> None:
         self.functions.add(function)
-        namespace, values = function.__globals__, []
+        self.names |= (names := names_in(function.__code__))
+        for thing in [*self.objects.values()]:
+            self._watch_object(thing, names)
         for cell in function.__closure__ or ():
-            values.append(self.cells.setdefault(id(cell), (cell, contents(cell)))[1])
-        for name in sorted(_globals_used(function.__code__) & namespace.keys()):
-            if not isinstance(value := namespace[name], types.ModuleType):
-                self.globals.setdefault((id(namespace), name), (namespace, name, value))
-                values.append(value)
-        defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-        self.records += defaults
-        for value in values + defaults:
+            self._follow(self.cells.setdefault(id(cell), (cell, contents(cell)))[1])
+        for name in sorted(_globals_used(function.__code__) & function.__globals__.keys()):
+            self._watch(function.__globals__, function.__globals__, name)
+        for value in *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values():
+            self.defaults.append(value)
             self._follow(value)
 
     def _follow(self, value: Any) -> None:
-        for function in map(python_function, leaves(value) if _is_small(value) else ()):
+        for x in leaves(value) if _is_small(value) else ():
+            function = python_function(x)
             if function and function not in self.functions and is_the_users(function.__globals__):
                 self._add(function)
+            x = x.__self__ if type(x) is types.MethodType else x
+            if id(x) not in self.objects and _is_plain(x):
+                self.objects[id(x)] = x
+                self._watch_object(x, {*self.names})
+
+    def _watch_object(self, thing: Any, names: Set[str]) -> None:
+        classes = thing.__mro__ if isinstance(thing, type) else type(thing).__mro__
+        for owner in thing, *(each for each in classes if is_the_users(home_of(each))):
+            for name in sorted(names & vars(owner).keys()):
+                self._watch(owner, vars(owner), name)
+                self._watch(thing, vars(thing), name)  # where it may come to be overridden
+
+    def _watch(self, owner: Any, namespace: Mapping[str, Any], name: str) -> None:
+        value = namespace.get(name)
+        is_library = type(value) is types.ModuleType and not is_the_users(vars(value))
+        if not is_library and (id(owner), name) not in self.variables:
+            self.variables[id(owner), name] = namespace, name, value
+            self._follow(value)
 
     def note(self, thing: Watched, name: str) -> None:
         if id(thing) not in self.used or self.used[id(thing)][0]() is not thing:
@@ -131,12 +150,12 @@ class Guards:
         """End the trace. Return the attributes that it has changed, as they were and are."""
         alive = ((owner, seen) for owner, seen in self.used.values() if owner() is not None)
         self.attributes = [(owner, *pair) for owner, seen in alive for pair in seen.items()]
-        self.tensors, self.used = [(x, _facts(x)) for x in tensors], {}
+        self.tensors, self.used, self.objects = [(x, _facts(x)) for x in tensors], {}, {}
         old = [each for each in self.attributes if each[1] != "__dict__" and _has_changed(*each)]
         return old, [(ref, name, _attribute(attributes_of(ref()), name)) for ref, name, _ in old]
 
     def values(self) -> list[Any]:
-        everything = *self.cells.values(), *self.globals.values(), *self.attributes
+        everything = *self.cells.values(), *self.variables.values(), *self.attributes
         return [each[-1] for each in everything]
 
     def reach(self, x: Tensor) -> bool:
@@ -155,9 +174,9 @@ class Guards:
         """Add the checks of what can change at any time."""
         for cell, value in self.cells.values():
             source.expect(f"{source.name(contents)}({source.name(cell)})", value)
-        for namespace, name, value in self.globals.values():
+        for namespace, name, value in self.variables.values():
             source.expect(f"{source.name(namespace)}.get({name!r})", value)
-        for value in {id(x): x for x in self.values() + self.records if _is_small(x)}.values():
+        for value in {id(x): x for x in self.values() + self.defaults if _is_small(x)}.values():
             _expect_contents(source, value)
 
 
@@ -180,9 +199,14 @@ def _is_small(x: Any, depth: int = 3) -> bool:
     return fits and all(_is_small(item, depth - 1) for _, item in items_of(x) or ())
 
 
-def _is_record(x: Any) -> bool:
-    is_plain = hasattr(x, "__dict__") and not isinstance(x, type | Watched)
-    return is_plain and (dataclasses.is_dataclass(x) or type(x) is types.SimpleNamespace)
+def _is_plain(x: Any) -> bool:
+    """Whether x is a record, or a module, a class or an instance that the user wrote."""
+    if type(x) is types.ModuleType:
+        return is_the_users(vars(x))
+    kind = x if isinstance(x, type) else type(x)
+    is_record = kind.__name__.endswith("Namespace") or dataclasses.is_dataclass(kind)
+    is_own = is_record or is_the_users(home_of(kind))
+    return is_own and hasattr(x, "__dict__") and not isinstance(x, Watched)
 
 
 def _expect_contents(source: Source, x: Any) -> None:

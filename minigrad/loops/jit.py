@@ -13,7 +13,7 @@ import numpy as np
 
 from minigrad.loops.arguments import calling, is_data, is_value, leaves, mapped, signature
 from minigrad.loops.effects import ArrayArgument, EffectsTrace, StartOver
-from minigrad.loops.guards import Guards, python_function, set_attributes, watching_attributes
+from minigrad.loops.guards import Guards, set_attributes, watching_attributes
 from minigrad.loops.replay import AGAIN, Call, Plain, Replay, Slot
 from minigrad.loops.scan import can_compile, warn
 from minigrad.loops.snapshot import side_effect_of
@@ -130,7 +130,7 @@ class Jit:
         call = Call(
             arguments, options, [x if isinstance(x, Tensor) else ArrayArgument(x) for x in data]
         )
-        guards = Guards(None if self.trusted else python_function(self.function), leaves(call[:2]))
+        guards = Guards([] if self.trusted else [self.function, *leaves(call[:2])])
         trace, self.traces = EffectsTrace(guards, call.data), self.traces + 1
         results: list[Any] = []
 

@@ -147,7 +147,7 @@ class Snapshot:
             self._function(name, thing)
         elif issubclass(kind, type):
             for base in thing.__mro__:
-                if is_the_users(_home(base)):
+                if is_the_users(home_of(base)):
                     self._mentioned.update(filter(_is_operator, vars(base)))
                     self._namespace(base, vars(base))
         elif issubclass(kind, types.ModuleType):
@@ -158,7 +158,7 @@ class Snapshot:
                 ]
         else:
             name, attributes = _DRAWS if issubclass(kind, _GENERATORS) else name, _attributes(thing)
-            own = name is not _DRAWS and bool(attributes) and is_the_users(_home(kind))
+            own = name is not _DRAWS and bool(attributes) and is_the_users(home_of(kind))
             state = _state(thing)  # first, because it gives a generator a link to its frame
             parts = [part for part in gc.get_referents(thing) if part is not attributes]
             if own and self._set_aside is not None:
@@ -188,7 +188,7 @@ def _is_dead(thing: Any) -> bool:
     return type(thing) is weakref.ref and thing() is None
 
 
-def _home(kind: type) -> Mapping[str, Any]:
+def home_of(kind: type) -> Mapping[str, Any]:
     return getattr(sys.modules.get(kind.__module__), "__dict__", {})
 
 

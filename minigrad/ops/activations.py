@@ -11,7 +11,6 @@ from minigrad.ops.elementwise import (
     abs,
     as_float,
     clip,
-    elementwise,
     exp,
     expm1,
     in_one_pass,
@@ -56,7 +55,7 @@ def _gap(a: Value, b: Value) -> Value:
     return where((gap != gap) & (a == b), 0, gap)
 
 
-logaddexp = elementwise(
+logaddexp = in_one_pass(
     "logaddexp",
     np.logaddexp,
     lambda g, y, a, b: g * sigmoid(_gap(a, b)),

@@ -19,9 +19,12 @@ def elementwise(name: str, forward: Rule, *rules: Rule | None, **facts: Any) -> 
     return Op(name, Kind.ELEMENTWISE, forward, *rules, hint=hint, **facts)
 
 
-def in_one_pass(name: str, forward: Rule, rule: Rule, kind: Kind = Kind.ELEMENTWISE) -> Op:
-    """An op that is written in others. On large arrays it is compiled, and so is its rule."""
-    return Op(name, kind, partial(_run, forward), partial(_run, rule), in_ops=forward)
+def in_one_pass(
+    name: str, forward: Rule, *rules: Rule, kind: Kind = Kind.ELEMENTWISE, in_ops: Value = None
+) -> Op:
+    """An op that is written in others. On large arrays it is compiled, and so are its rules."""
+    functions = (partial(_run, each) for each in (forward, *rules))
+    return Op(name, kind, *functions, in_ops=in_ops or forward, hint=_FIT * (len(rules) > 1))
 
 
 def _run(function: Rule, *arrays: Value, **settings: Value) -> Value:

@@ -248,18 +248,18 @@ def _log_softmax(x: Value, axis: Shape) -> Value:
     return shifted - log(sum_op(exp(shifted), axis=axis, keepdims=True))
 
 
-logsumexp_op = in_one_pass("logsumexp", _logsumexp, _logsumexp_rule, Kind.REDUCTION)
+logsumexp_op = in_one_pass("logsumexp", _logsumexp, _logsumexp_rule, kind=Kind.REDUCTION)
 softmax_op = in_one_pass(
     "softmax",
     _softmax,
     lambda g, y, x, axis: y * (g - sum_op(g * y, axis=axis, keepdims=True)),
-    Kind.REDUCTION,
+    kind=Kind.REDUCTION,
 )
 log_softmax_op = in_one_pass(
     "log_softmax",
     _log_softmax,
     lambda g, y, x, axis: g - exp(y) * sum_op(g, axis=axis, keepdims=True),
-    Kind.REDUCTION,
+    kind=Kind.REDUCTION,
 )
 
 

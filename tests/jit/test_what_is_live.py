@@ -1,5 +1,7 @@
 """What a function under jit reaches in a roundabout way, or changes in place."""
 
+import argparse
+
 import numpy as np
 import pytest
 
@@ -43,6 +45,42 @@ def test_a_setting_that_is_reached_indirectly_stays_live(function, more, monkeyp
         monkeypatch.setitem(globals(), "SCALE", scale)
         MASK[...] = scale
         assert jitted(mg.tensor(3.0), *more).item() == 3 * scale
+
+
+class Trainer:
+    factor = 1.0
+
+    def __init__(self):
+        self.options, self.count = argparse.Namespace(scale=1.0), 0
+
+    def scaled(self, x):
+        return x * self.options.scale * self.factor
+
+    @mg.jit
+    def update(self, x):
+        return self.scaled(x)
+
+
+@pytest.mark.parametrize(
+    "jitted",
+    [lambda t: t.update, lambda t: mg.jit(t.scaled), lambda t: mg.jit(lambda x: t.scaled(x))],
+)
+def test_the_attributes_that_it_mentions_of_any_object_stay_live(jitted, monkeypatch):
+    function = jitted(trainer := Trainer())
+
+    def results():
+        found = set()
+        for trainer.count in range(2 * jit.MOST_RETRACES):  # which it does not mention
+            found.add(function(mg.tensor(1.0)).item())
+        return found
+
+    assert results() == {1}
+    trainer.options.scale = 2.0
+    assert results() == {2}
+    monkeypatch.setattr(Trainer, "factor", 3.0)
+    assert results() == {6}
+    trainer.factor = 5.0
+    assert results() == {10}
 
 
 def rows_of_a_gradient(w, x):
