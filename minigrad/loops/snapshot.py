@@ -8,6 +8,7 @@ attributes of the user's objects that it does not mention, such as a data set, g
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import gc
 import io
@@ -17,7 +18,6 @@ import random
 import sys
 import sysconfig
 import types
-import warnings
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -234,15 +234,12 @@ def _state(thing: Any) -> list[Any]:
         return [thing()]
     if type(thing) is types.GeneratorType and thing.gi_frame:
         return [thing.gi_frame.f_lasti]
-    if not _is_native(type(thing)):
-        return []
-    # Pickling an iterator may be deprecated. Hiding that makes every warning show once more.
-    quiet = warnings.catch_warnings(action="ignore") if isinstance(thing, Iterator) else None
+    if isinstance(thing, Iterator):  # few can be pickled, but their own fields say where they are
+        return [ctypes.string_at(id(thing), type(thing).__basicsize__)[object.__basicsize__ :]]
     try:
-        with quiet or contextlib.nullcontext():
-            return [thing.__reduce__()[1:3]]
-    except Exception:  # it cannot be pickled, but may say how far it has come
-        return [repr(thing)] if isinstance(thing, Iterator) else []
+        return [thing.__reduce__()[1:3]] if _is_native(type(thing)) else []
+    except Exception:  # it cannot be pickled
+        return []
 
 
 def _checksum(thing: Any) -> int | None:
