@@ -41,6 +41,11 @@ def test_tracing_drops_repeats_and_dead_code():
     assert op_names(program) == {"tanh": 1, "multiply": 1}
 
 
+def test_a_literal_keeps_the_sign_of_each_zero():
+    program = trace(lambda x: [x * np.array([0.0, -0.0])], floats((2,)))
+    assert np.signbit(program(ones(2))[0].numpy()).tolist() == [False, True]
+
+
 def scan_in(program):
     (scan,) = (each.get("scan") for each in program.instructions if each.op is scan_op)
     return scan

@@ -94,6 +94,26 @@ def test_it_may_be_asked_for_inside_jit_or_around_it(bfloat16, kind):
     np.testing.assert_array_equal(gradients(kind, "float32", "bfloat16"), exact)
 
 
+def test_it_may_be_switched_between_calls(bfloat16):
+    a, b, times = normal(9, 21), mg.tensor(normal(21, 35)), mg.jit(mg.matmul)
+    for name, factor in [("float32", np.asarray), ("bfloat16", rounded)] * 2:
+        with mg.precision(name):
+            for _ in range(4):
+                expected = factor(a) @ factor(b.numpy())
+                np.testing.assert_allclose(times(a, b).numpy(), expected, atol=1e-4)
+
+
+def test_a_product_outside_the_block_stays_exact(bfloat16):
+    @mg.jit
+    def both(a, b):
+        with mg.precision("bfloat16"):
+            rough = b.T @ b
+        return a @ b, rough
+
+    a, b = normal(9, 21), normal(21, 35)
+    np.testing.assert_allclose(both(a, b)[0].numpy(), a @ b, atol=1e-4)
+
+
 def test_float64_is_left_alone(bfloat16):
     asked, plain = (gradients(LSTM, name, dtype=np.float64) for name in ("bfloat16", None))
     np.testing.assert_array_equal(asked, plain)

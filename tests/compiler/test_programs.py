@@ -176,6 +176,12 @@ def test_long_float32_sums_along_any_axis(three_threads):
     assert spread.tolist() == [0, 0]
 
 
+def test_small_integers_are_compared_with_a_number_that_they_cannot_hold():
+    x = mg.tensor(np.int8([-128, 127]))
+    below, equal = compiled_call(lambda x: [x < 200, x == 128], x)
+    assert (below.tolist(), equal.tolist()) == ([True, True], [False, False])
+
+
 def edges(dtype):
     if dtype.kind == "f":
         return np.array([0, 1, -1, 0.1, -2.5, 3, 7, 100.3, np.inf, -np.inf, np.nan], dtype)

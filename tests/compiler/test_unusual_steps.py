@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from generated import GeneratedCell, assert_loops_agree
+from generated import GeneratedCell, assert_loops_agree, scored
 
 import minigrad as mg
 from minigrad.compiler.llvm import jobs
@@ -13,6 +13,26 @@ N = 4  # the batch and the width alike, so that shapes cannot tell rows from col
 
 def inner(h, W, **options):
     return mg.scan(lambda s, _: (mg.tanh(s @ W + h), s), h, steps=3, **options)[1]
+
+
+@mg.no_grad()
+def halves(x):
+    return mg.split(x, 2, -1)
+
+
+def nested_gradient(h):
+    """Both derivatives are taken at h, and each must tell its own argument from the other's."""
+    return mg.grad(
+        lambda a: (a * mg.grad(lambda b: (a * b * b).sum(), h, create_graph=True)).sum(), h
+    )
+
+
+leaky = mg.defop("leaky", lambda a, b: 3 * a + 5 * b, lambda g, *_: g * 0.5, lambda g, *_: g * 7.0)
+
+
+def by_heads(h, W):
+    """The heads come after other axes, so that moving them first is not its own inverse."""
+    return mg.stack([h, -h, h * h], 1).reshape(N, 3, 2, 2, 1, 1) @ W[:2, None]
 
 
 # Each makes a y from the state, the input and a square weight.
@@ -30,6 +50,13 @@ OUTPUTS = {
     "products that the state does not need": lambda h, x, W: mg.tanh(x @ W) @ W,
     "a gradient through a scan": lambda h, x, W: mg.grad(lambda w: inner(h, w).sum(), W),
     "a scan of weights alone": lambda h, x, W: h * inner(W, W, lengths=[3, 0, 2, 1]),
+    "a gradient of a gradient at one point": lambda h, x, W: nested_gradient(h),
+    "a split under no_grad": lambda h, x, W: mg.concat(halves(h), -1) * x,
+    "an op whose rules have numbers of their own": lambda h, x, W: leaky(h, x),
+    "slices that overlap": lambda h, x, W: h[:, :3] * h[:, 1:],
+    "a slice with a stride": lambda h, x, W: h[:, :3:2] * h[:, 3:],
+    "heads on a later axis": lambda h, x, W: by_heads(h, W),
+    "a high power of integers": lambda h, x, W: h * (mg.where(x > 0, 1, 2) ** 35 > 8),
     "a Hessian": lambda h, x, W: mg.hessian(lambda z: mg.tanh(z * x).sum(), h[0], True),
 }
 
@@ -44,6 +71,31 @@ def test_a_step_equals_the_plain_loop(name):
         h, ys = mg.scan(lambda h, x: (mg.tanh(h + x), output(h, x, W)), h, xs)
         (h.sum() + (ys * rng.normal(size=ys.shape)).sum()).backward()
         return [h.numpy(), ys.numpy(), *(leaf.grad for leaf in leaves)]
+
+    assert_loops_agree(results)
+
+
+# Each makes the next (a, b) from the last, the input and a square weight.
+STATES = {
+    "a delay line": lambda a, b, x, W: (mg.sin(b), mg.tanh(x @ W)),
+    "a state that is set to a weight": lambda a, b, x, W: (mg.tanh(a * b + x), W),
+    "rows that are mixed": lambda a, b, x, W: (mg.tanh(a + b @ W - x.mean(0)), a),
+}
+
+
+@pytest.mark.parametrize("checkpoint", [False, True])
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("lengths", [None, [9, 1, 8, 4]])
+@pytest.mark.parametrize("name", STATES)
+def test_a_loss_on_one_final_state_equals_the_plain_loop(name, lengths, reverse, checkpoint):
+    def results():
+        rng = np.random.default_rng(0)
+        shapes = (N, N), (N, N), (9, N, N), (N, N)
+        *state, xs, W = leaves = [mg.tensor(rng.normal(size=s), True) for s in shapes]
+        options = {"lengths": lengths, "reverse": reverse, "checkpoint": checkpoint}
+        (a, _), _ = mg.scan(lambda s, x: (STATES[name](*s, x, W), None), (*state,), xs, **options)
+        scored([a]).backward()
+        return [a.numpy(), *(leaf.grad for leaf in leaves)]
 
     assert_loops_agree(results)
 

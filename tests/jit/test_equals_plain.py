@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import io
 import math
+import time
 import types
 import warnings
 
@@ -67,6 +68,38 @@ def numpy_scalars_and_strided_arrays(jit):
         yield f(x, i, np.asfortranarray(XS)[i, ::-1])
 
 
+def near_repeat(name, usual, other):
+    """A story in which calls have settled on a trace, and then one is only just unlike them."""
+
+    def f(x, more=0):
+        y = mg.tensor(2) * mg.stack([*x.values()] if type(x) is dict else [x])
+        return y + more, y.requires_grad, repr(more)
+
+    def tell(jit):
+        jitted = jit(f)
+        return (call(jitted) for call in ([usual] * 4 + [other] * 4) * 2)
+
+    STORIES[f"a call with another {name}"] = tell, None, 4
+
+
+near_repeat("keyword", lambda f: f(XS), lambda f: f(XS, more=1))
+near_repeat("dtype", lambda f: f(XS), lambda f: f(XS.astype(int)))
+near_repeat("shape", lambda f: f(XS), lambda f: f(XS.T))
+near_repeat("requires_grad", lambda f: f(weight().detach()), lambda f: f(weight()))
+near_repeat("order of keys", lambda f: f({0: XS, 1: -XS}), lambda f: f({1: -XS, 0: XS}))
+near_repeat("type of number", lambda f: f(XS, 1), lambda f: f(XS, 1.0))
+near_repeat("sign of zero", lambda f: f(XS, 0.0), lambda f: f(XS, -0.0))
+
+
+@story()
+def an_array_among_the_results_is_the_callers_own(jit):
+    f = jit(lambda x: (x * 2, np.zeros(3)))
+    for x in XS:
+        _, zeros = f(x)
+        zeros += x
+        yield zeros
+
+
 @story(traces=8)
 def values_and_requires_grad(jit):
     w, v = weight(), weight()
@@ -102,6 +135,11 @@ def a_global(jit):
 def a_global_of_an_inner_jit(jit):
     inner = jit(scaled)
     return with_a_global(jit(lambda x: inner(x) + 1))
+
+
+@story(traces=4)
+def a_global_of_an_inner_function(jit):
+    return with_a_global(jit(lambda x: sum(part * SCALE for part in x)))
 
 
 @story(traces=4)
@@ -151,6 +189,15 @@ def methods_and_attributes(jit):
         change()
         yield [net(x) for x in XS[:3]]
     yield Net()(XS[0])
+
+
+@story(traces=4)
+def a_module_gains_a_parameter(jit):
+    net = Linear(3, 3, dtype=float)
+    penalty = jit(lambda: sum((p * p).sum() for p in net.parameters()))
+    yield [penalty() for _ in range(3)]
+    net.gain = weight()
+    yield [penalty() for _ in range(3)]
 
 
 @story(traces=8)
@@ -217,6 +264,29 @@ def gradients_accumulate(jit):
         w.grad *= 0.5
         if i % 3 == 2:
             w.grad = None
+
+
+@story(traces=4)
+def gradients_are_cleared_last(jit):
+    optimizer = mg.optim.SGD([w := weight()], lr=0.1)
+    finish = jit(lambda: (optimizer.step(), optimizer.zero_grad()))
+    for x in XS:
+        (w * x).sum().backward()
+        yield finish(), w, w.grad
+
+
+@story(traces=4)
+def one_function_sees_the_update_of_another(jit):
+    w = mg.tensor(XS[0])
+    update, predict = jit(lambda x: w.assign(w + x)), jit(lambda x: w * x)
+    return ((update(x), predict(x)) for x in XS)
+
+
+@story()
+def a_derivative_carries_no_gradient_unless_asked(jit):
+    w = weight()
+    f = jit(lambda x: (mg.grad((w**3 * x).sum(), w) * w).sum())
+    return (mg.grad(f(x), w) for x in XS)
 
 
 @story()
@@ -381,6 +451,26 @@ def a_bad_index_or_target(jit):
         yield update(np.array([i]), np.array([1])), table.weight
 
 
+@story(traces=4)
+def a_draw_before_a_bad_index(jit):
+    w = weight()
+    f = jit(lambda i: mg.random.uniform() * w[i])
+    return ((f(np.array(1)), error_of(f, np.array(3))) for _ in XS)
+
+
+@story(traces=4)
+def backward_after_an_update(jit):
+    w = weight()
+
+    @jit
+    def f(x):
+        loss = (w * w * x).sum()
+        w.assign(w * 2)
+        loss.backward()
+
+    return ((error_of(f, x), w, w.grad) for x in XS[:3])
+
+
 @story(traces=7)
 def effects_before_an_exception(jit):
     w, calls = weight(), []
@@ -429,6 +519,19 @@ def draws_from_numpy(jit):
     rng = np.random.default_rng(0)
     f = jit(lambda x: x * 2 if rng.random() < 0.1 else x + 1)
     return map(f, [*XS] * 3)
+
+
+@story("changes from one run to the next")
+def reads_the_clock(jit):
+    f = jit(lambda x: x + time.perf_counter_ns())
+    yield len({int(f(np.array(0))) for _ in range(5)})
+
+
+@story("computed from updated weights")
+def returns_a_loss_after_the_update(jit):
+    w = weight()
+    f = jit(lambda x: (w.assign(w + x), (w * w).sum())[1])
+    return (mg.grad(f(x), w) for x in XS)
 
 
 @story(r"manual_seed\(\)")

@@ -35,6 +35,7 @@ from minigrad.loops import audit
 from minigrad.models import Module
 
 CASES = {}
+TICKS, LOGGING = [], False
 
 
 def case(make):
@@ -259,6 +260,29 @@ def a_default_argument(world):
 
 
 @case
+def a_keyword_default(world):
+    return lambda *, seen=[]: seen.append(0) or late(len(seen))
+
+
+@case
+def a_global_that_only_an_inner_function_mentions(world):
+    world.patch.setitem(globals(), "TICKS", [])
+    return lambda: (lambda: TICKS.append(0) or late(len(TICKS)))()
+
+
+@case
+def a_method_of_a_base_class(world):
+    class Base:
+        def tick(self):
+            TICKS.append(0)
+            return late(len(TICKS))
+
+    world.patch.setitem(globals(), "TICKS", [])
+    child = type("Child", (Base,), {})()
+    return lambda: child.tick()
+
+
+@case
 def the_environment(world):
     world.patch.setenv("MINIGRAD_TEST_COUNT", "0")
 
@@ -479,3 +503,52 @@ def test_a_threshold_may_switch_a_side_effect_on(holder):
         for settings[key] in range(6, 8):
             mg.scan(step, 1.0, steps=300)
     assert len(log) == 600
+
+
+class Logged:
+    logging = False
+
+    def by_attribute(self, h, _):
+        if self.logging:
+            TICKS.append(None)
+        return h * 0.5, None
+
+
+def logged_by_global(h, _):
+    if LOGGING:
+        TICKS.append(None)
+    return h * 0.5, None
+
+
+@pytest.mark.parametrize("step", [Logged().by_attribute, logged_by_global])
+def test_an_attribute_or_a_global_may_switch_a_side_effect_on(step, monkeypatch):
+    def run(on):
+        monkeypatch.setitem(globals(), "LOGGING", on)
+        getattr(step, "__self__", Logged()).logging = on
+        mg.scan(step, 1.0, steps=300)
+
+    monkeypatch.setitem(globals(), "TICKS", [])
+    run(False)
+    with pytest.warns(mg.PlainLoopWarning, match="changes TICKS"):
+        run(True)
+    assert len(TICKS) == 300
+
+
+LOOK_ALIKES = {
+    "zeros": lambda: (0.0, -0.0),
+    "arrays": lambda: (np.zeros(()), -np.zeros(())),
+    "weights": lambda: [mg.tensor(1.0, requires_grad=True) for _ in range(2)],
+}
+
+
+@pytest.mark.parametrize("name", LOOK_ALIKES)
+def test_comparing_traces_finds_on_every_call_what_no_snapshot_shows(name, monkeypatch):
+    audit._audit_of.cache_clear()
+    monkeypatch.setattr(audit, "REPEATS", 8)
+    monkeypatch.setattr(audit, "SECONDS", np.inf)
+    monkeypatch.setattr(audit, "side_effect_of", lambda step, run, briefly: (run(), None))
+    usual, rare = LOOK_ALIKES[name]()
+    factors = itertools.cycle([usual] * 5 + [rare])
+    for _ in range(4):
+        with pytest.warns(mg.PlainLoopWarning, match="changes from one run to the next"):
+            mg.scan(lambda h, _: (h * next(factors), None), 1.0, steps=6)
