@@ -108,17 +108,14 @@ class Op:
         if mode.anomaly:
             check_finite(self.name, mode.step, values, result, self.passes_nan)
 
-        tracked = bool(needs_grad) and self.differentiable
-        if type(result) is tuple:
-            if mode.grad:
-                return Node(self, inputs, values, settings, result, needs_grad).outputs(tracked)
-            return tuple(map(wrap, result))
-        result = np.asarray(result)
+        tracked = mode.grad and bool(needs_grad) and self.differentiable
+        several = type(result) is tuple
+        result = result if several else np.asarray(result)
         # Figures and timelines follow all of a loop, even where no gradient does.
-        if mode.grad and (tracked or mode.named is not None):
-            node = Node(self, inputs, values, settings, result, needs_grad)
-            return wrap(result, tracked and result.dtype.kind == "f", node)
-        return wrap(result)
+        if tracked or mode.named is not None or (several and mode.grad):
+            node = Node(self, inputs, values, settings, result, needs_grad if mode.grad else ())
+            return node.outputs(tracked)
+        return tuple(map(wrap, result)) if several else wrap(result)
 
     def explain(self, error: ValueError, values: Sequence[Value], settings: dict[str, Any]) -> None:
         """Raise an error that says more than NumPy's."""

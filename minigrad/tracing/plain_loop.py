@@ -86,7 +86,7 @@ class PlainLoop:
             live = self.time < self.lengths
             state = restarted(live, state, self.first) if self.rows_are_apart else state
         self.record = StepRecord(self.time, next(serials), self.state, state, x)
-        mode.named = self.record.named
+        mode.named = self.record.named if mode.grad else None
         return [*state, *x]
 
     def leave(self, results: Sequence[Tensor]) -> None:

@@ -157,3 +157,15 @@ def test_a_matrix_from_the_state_times_a_stack():
 
     for got, expected in zip(run(), mg.eager()(run)()):
         np.testing.assert_allclose(got, expected, rtol=1e-9, atol=1e-12)
+
+
+def test_rows_that_mix_under_no_grad_see_what_a_finished_row_keeps():
+    def step(h, x):
+        with mg.no_grad():
+            mean = h.mean(0)
+        return h + x + mean, None
+
+    def run():
+        return mg.scan(step, np.zeros(2), np.ones((3, 2)), lengths=[3, 1])[0].tolist()
+
+    assert run() == mg.eager()(run)() == [6, 1]

@@ -24,7 +24,7 @@ def sentences(clauses, count):
 def train(layer, clauses, updates):
     embed, head = Embedding(len(WORDS), 16), Linear(32, len(WORDS))
     weights = embed.parameters() + layer.parameters() + head.parameters()
-    optimizer, curve = mg.optim.Adam(weights, lr=0.01), []
+    optimizer, curve = mg.optim.Adam(weights, lr=0.02), []
 
     def predict(words):
         return head(layer(embed(words[:-1]))[0][-1])
