@@ -1,6 +1,7 @@
 """Ops along axes: sums, extremes, and the softmax family."""
 
 import builtins
+import functools
 import math
 import operator
 
@@ -68,7 +69,8 @@ def _in_eighths(x: Value, axis: int) -> Value:
 
 
 def _needs_care(x: Value, axis: Shape) -> bool:
-    return bool(x.dtype.char == "e" or (x.dtype.kind == "f" and _count(x, axis) > _FEW))
+    is_long = x.size > _FEW and _count(x, axis) > _FEW
+    return bool(x.dtype.char == "e" or (is_long and x.dtype.kind == "f"))
 
 
 def _sum(x: Value, axis: Shape, keepdims: bool) -> Value:
@@ -202,10 +204,14 @@ def cumsum(x: Value, axis: int | None = None) -> Tensor:
 
 def sum_to(g: Value, shape: Shape) -> Value:
     """Undo broadcasting: add up the copies that stretched `shape` into the shape of g."""
-    extra = g.ndim - len(shape)
-    stretched = [extra + i for i, n in enumerate(shape) if n != g.shape[extra + i]]
-    total = sum_op(g, axis=(*range(extra), *stretched), keepdims=False)
-    return reshape_op(total, shape=shape) if stretched else total
+    total = sum_op(g, axis=_stretched(shape, g.shape), keepdims=False)
+    return total if total.shape == shape else reshape_op(total, shape=shape)
+
+
+@functools.lru_cache(maxsize=256)
+def _stretched(shape: Shape, wide: Shape) -> Shape:
+    extra = len(wide) - len(shape)
+    return tuple(i for i, n in enumerate(wide) if i < extra or n != shape[i - extra])
 
 
 # The softmax family. Their forwards are written in ops too, so the compiler can look inside.
