@@ -1,16 +1,14 @@
-"""The command line. Each subcommand is a module with `add_to(commands)`."""
+"""The command line. Each subcommand is a module with a `SUMMARY`, `add_arguments` and `run`."""
 
 from __future__ import annotations
 
 import argparse
-import importlib
 import io
 import sys
 from collections.abc import Sequence
 
 import minigrad as mg
-
-COMMANDS = ["tour", "draw", "equations", "train", "sample"]  # modules, in the order of --help
+from minigrad.cli import draw, equations, sample, tour, train
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,12 +22,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"minigrad {mg.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for name in COMMANDS:
-        importlib.import_module(f"minigrad.cli.{name}").add_to(commands)
+    for module in tour, draw, equations, train, sample:
+        name = module.__name__.rpartition(".")[2]
+        command = commands.add_parser(name, help=module.SUMMARY, description=module.SUMMARY)
+        command.set_defaults(run=module.run)
+        module.add_arguments(command)
     parser.set_defaults(run=lambda arguments: parser.print_help())
     arguments = parser.parse_args(argv)
     try:
-        return arguments.run(arguments) or 0
+        arguments.run(arguments)
+        return 0
     except KeyboardInterrupt:
         mg.parallel.fail()
         return 130

@@ -18,13 +18,12 @@ from minigrad.cli.limits import check_range
 from minigrad.files import check_writable
 from minigrad.tensors import Value
 
+SUMMARY = "draw a recurrent network, unrolled through time"
 MOST = {"steps": 100_000, "layers": 8, "input_size": 100_000, "hidden_size": 4096}
 NOT_THE_USERS = {"minigrad", "numpy", *sys.stdlib_module_names}
 
 
-def add_to(commands: Any) -> None:
-    summary = "draw a recurrent network, unrolled through time"
-    parser = commands.add_parser("draw", help=summary, description=summary)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add_what(parser)
     add("-o", "--output", metavar="FILE", help="an .svg, .png, .pdf or .dot file (NAME.svg)")
@@ -37,7 +36,6 @@ def add_to(commands: Any) -> None:
     cells("--layers", type=int, default=1, help="how many layers to stack (1)")
     cells("--bidirectional", action="store_true", help="run each layer both ways")
     cells("--loss", action="store_true", help="add a linear head and a squared loss to each step")
-    parser.set_defaults(run=run)
 
 
 def add_what(parser: argparse.ArgumentParser) -> None:

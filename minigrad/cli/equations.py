@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import argparse
-from typing import Any
 
 from minigrad.cli import draw
 
+SUMMARY = "print a cell's equations, and its backpropagation through time"
 
-def add_to(commands: Any) -> None:
-    summary = "print a cell's equations, and its backpropagation through time"
-    parser = commands.add_parser("equations", help=summary, description=summary)
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     draw.add_what(parser)
     parser.add_argument("--gradients", action="store_true", help="add the backward equations")
     parser.add_argument("--latex", action="store_true", help="print LaTeX instead of plain text")
-    parser.set_defaults(run=run, steps=3, layers=1, bidirectional=False, loss=False)
+    parser.set_defaults(steps=3, layers=1, bidirectional=False, loss=False)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import argparse
 import unicodedata
-from typing import Any
 
 import minigrad as mg
 from minigrad.cli.limits import check_range
 
+SUMMARY = "write text with a model from `minigrad train`"
 
-def add_to(commands: Any) -> None:
-    summary = "write text with a model from `minigrad train`"
-    parser = commands.add_parser("sample", help=summary, description=summary)
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", help="the model's file")
     add("--prompt", default="", help="the text to carry on from")
@@ -20,7 +19,6 @@ def add_to(commands: Any) -> None:
     add("--temperature", type=float, default=0.8, help="0 is the safest, 1 as learnt (0.8)")
     add("--top-k", type=int, metavar="K", help="choose among the K likeliest characters only")
     add("--seed", type=int, help="makes the text repeat")
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:

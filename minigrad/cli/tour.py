@@ -5,23 +5,18 @@ from __future__ import annotations
 import argparse
 import webbrowser
 from pathlib import Path
-from typing import Any
 
 from minigrad.cli.limits import check_range
 from minigrad.files import check_writable, write_atomically
 
+SUMMARY = "write a page that shows why an RNN forgets and how an LSTM remembers"
 
-def add_to(commands: Any) -> None:
-    summary = "write a page that shows why an RNN forgets and how an LSTM remembers"
-    parser = commands.add_parser("tour", help=summary, description=summary)
-    parser.add_argument(
-        "-o", "--output", type=Path, default="tour.html", help="the file (default: %(default)s)"
-    )
-    parser.add_argument(
-        "--seed", type=int, default=0, help="decides all weights and data (default: %(default)s)"
-    )
-    parser.add_argument("--open", action="store_true", help="then show the page in a browser")
-    parser.set_defaults(run=run)
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-o", "--output", type=Path, default="tour.html", help="the file (tour.html)")
+    add("--seed", type=int, default=0, help="decides all weights and data (0)")
+    add("--open", action="store_true", help="then show the page in a browser")
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -13,6 +13,8 @@ import minigrad as mg
 from minigrad.cli.limits import check_range
 from minigrad.files import check_writable
 
+SUMMARY = "train a character-level language model on a text file"
+
 # Each is (keyword, flag, type, help). The defaults are LanguageModel's.
 MODEL_OPTIONS = [
     ("cell", "--cell", str, "lstm (the default), gru or rnn"),
@@ -27,18 +29,9 @@ RUN_OPTIONS = [
     ("batch_size", "--batch", int, "windows in each update (32)"),
     ("lr", "--lr", float, "the highest learning rate (0.01)"),
 ]
-MOST = {
-    "hidden_size": 16_384,
-    "num_layers": 100,
-    "embedding_size": 16_384,
-    "window": 100_000,
-    "batch_size": 100_000,
-}
 
 
-def add_to(commands: Any) -> None:
-    summary = "train a character-level language model on a text file"
-    parser = commands.add_parser("train", help=summary, description=summary)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", nargs="?", type=Path, help="the text (by default, Python's reference manual)")
     add("-o", "--output", type=Path, metavar="MODEL", help="where to save (a new file, here)")
@@ -52,19 +45,19 @@ def add_to(commands: Any) -> None:
     existing.add_argument("--force", action="store_true", help="overwrite MODEL")
     for keyword, flag, kind, meaning in MODEL_OPTIONS + RUN_OPTIONS:
         add(flag, dest=keyword, type=kind, metavar=flag[2:].upper(), help=meaning)
-    parser.set_defaults(run=run)
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> None:
     from minigrad.models import LanguageModel
+    from minigrad.models.ready.options import LARGEST
 
     def given(options: list[Any]) -> dict[str, Any]:
         values = {keyword: getattr(arguments, keyword) for keyword, *_ in options}
         return {keyword: value for keyword, value in values.items() if value is not None}
 
     for keyword, flag, *_ in MODEL_OPTIONS + RUN_OPTIONS:
-        if keyword in MOST:
-            check_range(flag, getattr(arguments, keyword), 1, MOST[keyword])
+        if keyword in LARGEST:
+            check_range(flag, getattr(arguments, keyword), 1, LARGEST[keyword])
     check_range("--seed", arguments.seed, 0)
     first = mg.parallel.rank() == 0  # under mpiexec, it alone prints and saves
     text = _read(arguments.file, arguments.encoding)
@@ -92,7 +85,6 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"saved {path}")
         if model.validation_loss is not None:  # a run from Python may have held nothing out
             print(f"validation loss {model.validation_loss:.3f}")
-    return 0
 
 
 def _read(file: Path | None, encoding: str) -> str:
