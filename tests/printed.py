@@ -2,6 +2,7 @@
 
 import functools
 import re
+import unicodedata
 
 import numpy as np
 
@@ -43,7 +44,14 @@ FUNCTIONS = {
     "concat": lambda *x, axis: np.concatenate(x, axis),
     "detach": lambda x: x,
     "scatter": scatter,
+    "bitwise_and": lambda a, b: np.int64(a) & np.int64(b),
+    "swish": lambda x, k: x / (1 + np.exp(-k * x)),
 }
+SIGNS = {r"^\top": "ᵀ", "^2": "²", r"\odot": "⊙", r"\partial ": "∂", r"\delta ": "δ", "-": "−"}
+SIGNS |= {r"\le": "≤", r"\neg": "¬", r"\ne": "≠", r"\land": "∧", r"\lor": "∨", r"\sum": "Σ"}
+SIGNS |= {r"\mathbf{0}": "𝟎", r"\mathbf{1}": "𝟏", r"\times": "×", r"\infty": "∞", "{:}": ":"}
+SIGNS |= {r"\sigma ": "σ", r" \\ &\quad": "", r"\_": "_", "&": ""}
+BRACED = r"{((?:[^{}]|{(?:[^{}]|{(?:[^{}]|{[^{}]*})*})*})*)}"
 
 
 def side_by_side(a, b):
@@ -104,10 +112,12 @@ class Expression:
                     and not any(map(np.ndim, key))
                     else np.squeeze(x)
                 )
-            elif mark == "ᵀ":
+                continue
+            if mark == "ᵀ":
                 x = x.T if x.ndim == 2 else x[None]
             else:
                 x = x ** (2 if mark == "²" else self.until("}")[0])
+            assert not self.take("²", "ᵀ", "^{"), "a double superscript"
         return x
 
     def key(self):
@@ -119,7 +129,7 @@ class Expression:
             text = ""
             while self.tokens[-1] not in ",]":
                 text += self.tokens.pop()
-            return slice(*(int(n) if n else None for n in text.split(":")))
+            return slice(*(int(n) if n else None for n in text.replace("−", "-").split(":")))
 
         return tuple(self.until("]", item))
 
@@ -190,7 +200,9 @@ class Sheet:
                 return np.squeeze(self.given[key]) * 1.0
         right = self.lines[name]
         if right.startswith("Σ_t "):
-            return sum(self.at(right[4:], t) for t in self.times)
+            first, *after = summands(right[4:])  # Σ reaches only as far as the next + or −
+            assert not after, right
+            return sum(self.at(first, t) for t in self.times)
         if t == self.times[-1] and name in self.final:
             own = [x for x in summands(right) if self.next not in x]
             return sum((self.at(x, t) for x in own), self.final[name].squeeze())
@@ -212,3 +224,26 @@ def summands(text):
         found[-1] += f" {word}"
         depth += sum(map(word.count, "([{")) - sum(map(word.count, ")]}"))
     return [x.removeprefix(" +") for x in found]
+
+
+def from_latex(latex):
+    """The rows of an `aligned` environment, as plain text that says the same."""
+    text = "\n".join(row.removesuffix("[1em]").removesuffix(r" \\") for row in latex.splitlines())
+    for command, sign in SIGNS.items():
+        text = text.replace(command, sign)
+    text = re.sub(r"\\(?:operatorname|text){(.*?)}", r"\1", text)
+    text = re.sub(rf"\\frac{{(∂L(?:_t)?)}}{BRACED}", r"\1/\2", text)
+    for pattern, plain in [
+        (rf"\\frac{BRACED * 2}", r"((\1) / (\2))"),
+        (rf"\\sqrt{BRACED}", r"√(\1)"),
+    ]:
+        while re.search(pattern, text):
+            text = re.sub(pattern, plain, text)
+    text = re.sub(r"\\(?!begin|end)([a-z]+) ?", _greek, text)
+    text = re.sub(r"(?<=\d)× ", "×", text)
+    text = re.sub(r"_{(\w+)}", r"_\1", text)
+    return "\n".join(" ".join(row.split()) for row in text.splitlines())
+
+
+def _greek(match):
+    return unicodedata.lookup(f"GREEK SMALL LETTER {match[1]}")

@@ -20,6 +20,7 @@ from numpy.typing import ArrayLike
 
 from minigrad.loops.timelines import Timeline, norms, timelines
 from minigrad.tensors import Array, Tensor
+from minigrad.viz.common import visible
 
 Source = Tensor | Timeline | Sequence[Timeline]  # a tensor stands for all the scans behind it
 
@@ -117,7 +118,7 @@ def gates(
         raise ValueError("this step has no state and names nothing; use .named(...) inside it")
     maps = [_units_by_step(line, name, row) for name in names]
     steps = maps[0].shape[1]
-    labels = None if tokens is None else [_visible(str(token)) for token in tokens]
+    labels = None if tokens is None else [_token(str(token)) for token in tokens]
     if labels is not None and len(labels) not in (steps, line.steps):
         raise ValueError(f"expected a token for each of the {steps} steps, got {len(labels)}")
 
@@ -190,7 +191,7 @@ def _timelines(source: Source) -> Sequence[Timeline]:
     if not lines:
         raise ValueError(
             "there is no scan behind this tensor; run a recurrent layer or mg.scan. "
-            "For a loop by hand, use viz.draw(loss, gradients=True)"
+            "For a loop whose steps differ, use viz.draw(loss, gradients=True)"
         )
     return lines
 
@@ -275,7 +276,5 @@ def _fonts() -> list[str]:
     return ["DejaVu Sans", *(name for name in _MORE_FONTS if name in installed)]
 
 
-def _visible(token: str) -> str:
-    """A space as ␣, and a newline or the like as it is typed in Python."""
-    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in token)
-    return text.replace(" ", "␣") if text.isspace() else text
+def _token(text: str) -> str:
+    return "␣" * len(text) if not text.strip(" ") else visible(text)

@@ -17,6 +17,7 @@ from minigrad.loops.loop import (
     Row,
     all_same,
     content,
+    is_total,
     is_weight,
     named,
     row_of,
@@ -61,12 +62,6 @@ def _is_recurrence(loop: Loop) -> bool:
     """Adding things up is none, and nor is x * w * w * w."""
     first, *others = loop.scan.step.instructions
     return bool(loop.final) and (bool(others) or first.op is ops.matmul)
-
-
-def _is_total(step: Program, old: int, new: int) -> bool:
-    """Whether a state only has things added to it, as a running loss does."""
-    users = [each for each in step.instructions if old in each.inputs or new in each.inputs]
-    return users == [step.makers[new]] and users[0].op is ops.add
 
 
 def _uses_of_weights(node: Node) -> list[Hashable]:
@@ -139,7 +134,7 @@ def _loop(run: Run, rows: list[Row]) -> Loop:
     leads = [each.outputs[0] for each in step.instructions]
     made = [[node for y in leads if (node := getattr(row.get(y), "node", None))] for row in rows]
     first = [rows[0].get(slot) for slot in states]
-    new = [y for x, y in zip(states, new) if not _is_total(step, x, y)]
+    new = [y for x, y in zip(states, new) if not is_total(step, x, y)]
     states = [x for x, y in zip(states, step.outputs) if y in new]
     carried = [_entrance(step, slot, rows[0]) for slot in states]
     step = named(step, rows)

@@ -3,21 +3,12 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Sequence
 
 from minigrad.graph import Node
 from minigrad.loops.by_hand import followers, loops_by_hand
 from minigrad.loops.loop import Irregular, Loop
-from minigrad.loops.opening import Opened, ends_only, serial_of
-from minigrad.tensors import Tensor
+from minigrad.loops.opening import Opened, serial_of
 from minigrad.tracing.plain_loop import loop_end
-
-__all__ = ["Irregular", "Loop", "loops_behind", "loops_in"]
-
-
-def loops_behind(outputs: Sequence[Tensor]) -> list[Loop]:
-    """The loops that led to `outputs`, oldest first."""
-    return loops_in(Opened(outputs, ends_only))
 
 
 def loops_in(graph: Opened, with_followers: bool = False) -> list[Loop]:

@@ -118,6 +118,12 @@ def is_weight(x: Value) -> bool:
     return isinstance(x, Tensor) and x.node is None and x.tracked
 
 
+def is_total(step: Program, old: int, new: int) -> bool:
+    """Whether a state only has things added to it, as a running loss does."""
+    users = [each for each in step.instructions if old in each.inputs or new in each.inputs]
+    return users == [step.makers.get(new)] and users[0].op is ops.add
+
+
 def named(step: Program, rows: Sequence[Row]) -> Program:
     """The step, with the names that the last two rows agree on. "h1" and "h2" are both h."""
     found = []

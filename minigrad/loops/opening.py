@@ -86,6 +86,10 @@ def serial_of(node: Node) -> int:
     return node.serial
 
 
+def keys_of(node: Node) -> list[Hashable]:
+    return [(node, i) for i in range(len(node.result) if type(node.result) is tuple else 1)]
+
+
 def outputs_of(node: Node) -> tuple[Tensor, ...]:
     made = node.outputs(bool(node.needs_grad) and node.op.differentiable)
     return made if type(made) is tuple else (made,)

@@ -8,6 +8,7 @@ import numpy as np
 
 from minigrad.backward import Totals, apply_rules, chain_rule
 from minigrad.graph import Node
+from minigrad.loops.opening import keys_of
 from minigrad.modes import switched
 from minigrad.tensors import Array, Tensor
 
@@ -22,7 +23,7 @@ def route_from(sources: Iterable[Tensor], nodes: Iterable[Node]) -> tuple[Route,
     for node in nodes:
         if positions := _among(node, reached):
             route.append((node, positions))
-            reached.update(_keys(node))
+            reached.update(keys_of(node))
     return route, reached
 
 
@@ -44,7 +45,7 @@ def shares(nodes: Iterable[Node], keys: Container[Hashable], gradients: Gradient
     """What these nodes alone send back to those of their inputs that are among `keys`."""
     sent = []
     for node in nodes:
-        arrived = {i: gradients[key] for i, key in enumerate(_keys(node)) if key in gradients}
+        arrived = {i: gradients[key] for i, key in enumerate(keys_of(node)) if key in gradients}
         if arrived and (positions := _among(node, keys)):
             sent += apply_rules(node, arrived, positions)
     return sent
@@ -57,7 +58,3 @@ def gradient_of(x: Tensor, gradients: Gradients) -> Array:
 def _among(node: Node, keys: Container[Hashable]) -> list[int]:
     given = enumerate(node.inputs)
     return [i for i, x in given if isinstance(x, Tensor) and x.dtype.kind == "f" and x.key in keys]
-
-
-def _keys(node: Node) -> list[Hashable]:
-    return [(node, i) for i in range(len(node.result) if type(node.result) is tuple else 1)]

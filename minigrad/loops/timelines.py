@@ -12,7 +12,8 @@ import numpy as np
 
 from minigrad.derivatives import seed_of
 from minigrad.graph import history
-from minigrad.loops.finding import Irregular, Loop, loops_in
+from minigrad.loops.finding import loops_in
+from minigrad.loops.loop import Irregular, Loop
 from minigrad.loops.opening import Opened
 from minigrad.loops.sweeps import Gradients, gradient_of, route_from, shares, sweep
 from minigrad.tensors import Array, Tensor, Value

@@ -62,6 +62,7 @@ def test_bptt_terms_draws_each_term_and_their_sum():
 
 
 def test_gates_shows_one_row_without_its_padding():
+    mg.manual_seed(0)  # with some weights, C is never negative
     y, _ = LSTM(3, 4)(X, lengths=[6, 4])
     forget, C = viz.gates(y, "a b\n", ["forget", "C"], row=1).axes[:2]
     assert_array_equal(forget.images[0].get_array(), mg.timelines(y)[0].values["forget"][:4, 1].T)

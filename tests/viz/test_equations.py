@@ -1,5 +1,6 @@
 """The printed equations read as a textbook's do, and are true."""
 
+import itertools
 import re
 import runpy
 from contextlib import nullcontext
@@ -7,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from generated import ACROSS_ROWS, MOVES, GeneratedCell, Parts
+from generated import ACROSS_ROWS, ALL_MOVES, MOVES, GeneratedCell, Parts, swish
 from hypothesis import given
 from hypothesis import strategies as st
 from matplotlib.mathtext import MathTextParser
-from printed import Sheet
+from printed import Sheet, from_latex
 
 import minigrad as mg
 from minigrad import viz
@@ -193,9 +194,14 @@ def assert_true(step, first, xs, leaves, reverse=False, by_row=()):
     last, ys = mg.scan(step, first, xs, reverse=reverse)
     seeds = [np.cos(np.arange(y.size)).reshape(y.shape) for y in (ys, *last)]
     sum((y * seed).sum() for y, seed in zip((ys, *last), seeds)).backward()
-    text, times = str(viz.equations((last, ys), gradients=True)), range(len(xs))
-    before, end = (len(xs), 0) if reverse else (-1, len(xs) - 1)
+    found = viz.equations((last, ys), gradients=True)
+    for text in found.text, from_latex(found.latex):
+        assert_sheet_is_true(text, first, xs, leaves, last, ys, seeds, reverse, by_row)
 
+
+def assert_sheet_is_true(text, first, xs, leaves, last, ys, seeds, reverse, by_row):
+    times = range(len(xs))
+    before, end = (len(xs), 0) if reverse else (-1, len(xs) - 1)
     totals = {leaf: np.zeros(leaf.shape) for leaf in leaves if leaf.grad is not None}
     for row in range(xs.shape[1]) if by_row else [...]:
         given = {x.name: x.numpy()[row if x.name in by_row else ...] for x in leaves}
@@ -230,7 +236,7 @@ def check_generated(moves, n, batch, states, tokens=False, reverse=False):
         values = [*state, p.weight("E", 7, n)[x] if tokens else x @ p.matrix("V", 2, n)]
         for name, i, j in moves:
             a, b = values[-1 - i % len(values)], values[-1 - j % len(values)]
-            values.append(MOVES[name](p, a, b, n))
+            values.append(ALL_MOVES[name](p, a, b, n))
         y = (sum(values) - (state[0].mean(0) if mixed else 0)).named("Y")
         new = [mg.tanh(y), *(s * 1 for s in state)][:states]
         return tuple(s.named(f"S_{i}") for i, s in enumerate(new)), y
@@ -247,7 +253,10 @@ def check_generated(moves, n, batch, states, tokens=False, reverse=False):
         )
 
 
-@pytest.mark.parametrize("name", MOVES)
+FURTHER_MOVES = ["scalars", "integers", "booleans", "per head", "small", "moved", "cumprod"]
+
+
+@pytest.mark.parametrize("name", [*MOVES, *FURTHER_MOVES])
 def test_the_equations_of_each_move_are_true(name):
     check_generated([(name, 0, 1)], 4, 3, 1)
 
@@ -262,6 +271,83 @@ def test_the_equations_of_each_move_are_true(name):
 )
 def test_the_equations_of_generated_cells_are_true(moves, n, batch, states, tokens, reverse):
     check_generated(moves, n, batch, states, tokens, reverse)
+
+
+FORMS = {  # each takes two vectors, and a source of new weights
+    "sum": lambda a, b, new: a + b,
+    "difference": lambda a, b, new: a - b,
+    "negative": lambda a, b, new: -a,
+    "product": lambda a, b, new: a * b,
+    "quotient": lambda a, b, new: a / b,
+    "multiple": lambda a, b, new: 2.5e-7 * a * 3e6,
+    "power": lambda a, b, new: a**3,
+    "matrix": lambda a, b, new: new(2, 2) @ a,
+    "inner": lambda a, b, new: (a @ b) * new(2),
+    "slices": lambda a, b, new: mg.concat([a[1:], b[:1]]),
+    "tied": lambda a, b, new: (w := new(2)) * a + w * b,
+    "root": lambda a, b, new: mg.sqrt(abs(a)),
+    "choice": lambda a, b, new: mg.where((a <= a) & ((a < b) | (b != b)), a, b),
+}
+
+
+@pytest.mark.parametrize("outer", FORMS)
+def test_each_form_inside_each_other_is_true(outer):
+    """Each operand is a weight of its own, so that none is used twice and hides behind a letter."""
+    rng, weights = np.random.default_rng(0), []
+
+    def step(state, x):
+        places = itertools.count()
+
+        def new(*shape):
+            if (i := next(places)) == len(weights):
+                weights.append(mg.tensor(rng.uniform(0.5, 1.5, shape), True, name=f"P_{i}"))
+            return weights[i]
+
+        y = state[0] * x
+        for inner in FORMS.values():
+            y = y + FORMS[outer](inner(new(2), new(2), new), inner(new(2), new(2), new), new)
+        return (mg.tanh(y.named("Y")).named("S_0"),), y
+
+    with mg.eager():
+        assert_true(step, (mg.tensor(np.ones(2)),), mg.tensor(X[:2, 0, :2], True), weights)
+
+
+@pytest.mark.parametrize("how", [nullcontext, mg.eager])
+def test_an_op_of_ones_own_shows_its_operands_and_nothing_else(how):
+    def step(state, x):
+        y = swish(state[0] * x, 2.0 if how is mg.eager else k).named("Y")
+        return (mg.sin(y).named("S_0"),), y
+
+    k = weight("k", 3)
+    with how():
+        assert_true(step, (mg.tensor(X[0], True),), mg.tensor(X, True), [k])
+
+
+def test_an_op_that_cannot_be_traced_is_a_function():
+    def output(rule):
+        sinh = mg.defop("sinh", np.sinh, rule)
+        with mg.eager():
+            return mg.scan(lambda s, x: (sinh(w * s + x), None), X[0] / 9, X[:2])
+
+    w = weight("w", 3)
+    forward, backward, _ = paragraphs(output(lambda g, y, x: g * mg.sqrt(1 + y * y)), True)
+    assert forward == "s_t = sinh(w ⊙ s_{t−1} + x_t)" and "δs_t ⊙ √(1 + s_t²)" in backward
+    in_numpy = output(lambda g, y, x: g * np.cosh(x))
+    assert paragraphs(in_numpy) == [forward]
+    with pytest.raises(ValueError, match=r"np\.cosh.*leave out the gradients"):
+        viz.equations(in_numpy, gradients=True)
+
+
+def test_a_smoothed_loss_is_not_taken_for_the_plain_one():
+    def step(s, k):
+        plain, smooth = (
+            mg.cross_entropy(s, k, reduction="none", label_smoothing=p) for p in (0, 0.1)
+        )
+        return s * w, smooth - plain
+
+    w = weight("w", 3)
+    line = paragraphs(mg.scan(step, X[0], np.ones((3, 2), int)))[0].splitlines()[-1]
+    assert line == "o_t = cross_entropy(s_{t−1}, x_t, 0.1) − cross_entropy(s_{t−1}, x_t)"
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/equations.md"])

@@ -1,5 +1,6 @@
 """What users draw: layers, heads, odd cells, other graphs, odd names, files and the command."""
 
+import collections
 import re
 import runpy
 import subprocess
@@ -269,6 +270,14 @@ def test_a_box_hides_its_inside_and_changes_no_number():
     assert shown.count("solver") == 1 and "W" in shown and not {"sin", "cos"} & {*shown}
     assert {"sin", "cos"} <= {*texts(viz.draw(boxed, detail="ops"))}
     assert mg.grad(boxed, W).tolist() == mg.grad(run(solver), W).tolist()
+
+
+def test_a_state_may_be_a_dict_and_a_box_may_take_a_named_tuple():
+    W, Pair = weight(3, 3), collections.namedtuple("Pair", "h x")
+    turn = viz.box(lambda pair: Pair(mg.sin(pair.h @ W + pair.x), None), "turn")
+    output = mg.scan(lambda s, x: ({"h": turn(Pair(s["h"], x)).h}, None), {"h": ZEROS}, X)
+    shown = texts(viz.draw(output, most_steps=1))
+    assert "turn" in shown and "sin" not in shown
 
 
 def test_a_draw_is_one_box_and_an_old_state_as_y_is_not_called_the_new_one():

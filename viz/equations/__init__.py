@@ -16,12 +16,17 @@ from dataclasses import dataclass
 import numpy as np
 
 import minigrad as mg
-from minigrad.loops.finding import Irregular, loops_behind
+from minigrad.loops.arguments import mapped
+from minigrad.loops.finding import loops_in
+from minigrad.loops.loop import Irregular
 from minigrad.loops.nesting import unflatten
+from minigrad.loops.opening import Opened, ends_only
 from minigrad.models import Cell
 from minigrad.models.recurrent import initial_state_of
 from minigrad.random import advance
-from minigrad.tensors import Tensor, Value
+from minigrad.tensors import Value
+from minigrad.tracing.tracer import CannotTrace
+from minigrad.viz.common import tensors_in, visible
 from minigrad.viz.equations.derivation import Derivation, Line
 from minigrad.viz.equations.printing import Printer, as_latex, as_latex_text
 
@@ -51,18 +56,22 @@ def equations(output: Value, gradients: bool = False) -> Equations:
     >>> equations(y)
     S_t = tanh(W_x x_t + W_s S_{t−1} + b_1)
     """
-    loops = loops_behind(_tensors(output))
-    if not loops:
+    output = mapped(lambda x: _two_steps(x) if isinstance(x, Cell) else x, output)
+    graph = Opened(tensors_in(output, "equations needs a tensor or a cell"), ends_only)
+    try:
+        derivations = [Derivation(loop.scan, loop.inputs, gradients) for loop in loops_in(graph)]
+    except Irregular as error:
+        raise ValueError(f"this loop has no general equations, because {error}") from None
+    except CannotTrace as error:
+        advice = "write the rules of your own ops in minigrad's, or leave out the gradients"
+        raise ValueError(f"a derivative cannot be printed, because {error}; {advice}") from None
+    if not derivations:
         raise ValueError(
             "there is no loop behind this output. Run a layer, a scan or a loop of your own, "
             "outside no_grad and with a weight that requires a gradient"
         )
     found: dict[tuple[str, str], list[str]] = {}  # loops that read alike, as layers do, show once
-    for number, loop in enumerate(loops, 1):
-        try:
-            derivation = Derivation(loop.scan, loop.inputs, gradients)
-        except Irregular as error:
-            raise ValueError(f"this loop has no general equations, because {error}") from None
+    for number, derivation in enumerate(derivations, 1):
         found.setdefault((_text(derivation), _latex(derivation)), []).append(str(number))
 
     texts, rows = [], []
@@ -71,20 +80,6 @@ def equations(output: Value, gradients: bool = False) -> Equations:
         texts.append(f"{title}\n{text}" if len(found) > 1 else text)
         rows.append(rf"&\textbf{{{title}}} \\ {latex}" if len(found) > 1 else latex)
     return Equations("\n\n".join(texts), f"\\begin{{aligned}}\n{GAP.join(rows)}\n\\end{{aligned}}")
-
-
-def _tensors(output: Value) -> list[Tensor]:
-    if isinstance(output, Cell):
-        output = _two_steps(output)
-    if isinstance(output, tuple | list | dict):
-        items = output.values() if isinstance(output, dict) else output
-        return [x for item in items if item is not None for x in _tensors(item)]
-    if not isinstance(output, Tensor):
-        raise TypeError(
-            f"equations needs a tensor or a cell, not {type(output).__name__}; "
-            "run the model, and pass what it returns"
-        )
-    return [output]
 
 
 @mg.eager()
@@ -130,16 +125,12 @@ def _paragraphs(derivation: Derivation, latex: bool) -> Iterator[list[tuple[str,
 def _text(derivation: Derivation) -> str:
     *lines, key = _paragraphs(derivation, latex=False)
     parts = ["\n".join(map(" = ".join, part)) for part in lines]
-    parts.append("\n".join(f"{symbol}: {_visible(words)}" for symbol, words in key))
+    parts.append("\n".join(f"{symbol}: {visible(words)}" for symbol, words in key))
     return "\n\n".join(filter(None, parts))
 
 
 def _latex(derivation: Derivation) -> str:
     *lines, key = _paragraphs(derivation, latex=True)
     parts = [[f"{as_latex(left)} &= {as_latex(right)}" for left, right in part] for part in lines]
-    parts.append([rf"&{as_latex(x)}{as_latex_text(': ' + _visible(words))}" for x, words in key])
+    parts.append([rf"&{as_latex(x)}{as_latex_text(': ' + visible(words))}" for x, words in key])
     return GAP.join(" \\\\\n".join(part) for part in parts if part)
-
-
-def _visible(name: str) -> str:
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in name)

@@ -6,13 +6,17 @@ rule says the gradient's. So the engine's derivative of the step comes with its 
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from minigrad.custom import CustomOp
 from minigrad.graph import Kind, Op
-from minigrad.ops import add
+from minigrad.loops.loop import is_total, is_weight
 from minigrad.random import uniform_op
 from minigrad.tensors import Tensor, Value, as_tensor
 from minigrad.tracing.axes import resized
@@ -20,6 +24,8 @@ from minigrad.tracing.derivatives import vjp
 from minigrad.tracing.program import Instruction, Program, ScanSpec, Spec
 from minigrad.tracing.rewriting import trace
 from minigrad.tracing.rows import find_rows
+from minigrad.tracing.tracer import CannotTrace
+from minigrad.viz.common import in_order
 from minigrad.viz.equations import terms
 from minigrad.viz.equations.symbols import Symbol, Symbols
 from minigrad.viz.equations.terms import Term, term
@@ -30,7 +36,7 @@ Line = tuple[Symbol, Term]
 SIGNS = {"negative", "transposed", "spread", "diag"}  # never worth a letter
 ARRANGEMENTS = SIGNS | {"vector", "index"}
 BRIEF, LONG = 8, 60  # symbols and ops in one expression
-SPARE = "auvpqrsemgjkwzdφψξζηρμν"
+SPARE, DATA = "auvpqrsemgjkwzdφψξζηρμν", "cdk"
 
 symbol_op: Op = Op(
     "symbol",
@@ -38,6 +44,14 @@ symbol_op: Op = Op(
     lambda x, symbol: x,
     lambda g, y, x, symbol: symbol_op(g, symbol=symbol.after("δ")),
 )
+
+
+class Wish(NamedTuple):
+    """For a symbol like the `name`, or failing that, one of the `letters`."""
+
+    name: str | None
+    letters: str
+    timed: bool = True
 
 
 class Derivation:
@@ -63,31 +77,14 @@ class Derivation:
     def _name_step(self, operands: Sequence[Value]) -> None:
         """Mark each named value, state and output, and find a symbol for each input."""
         scan, step = self.scan, self.scan.step
-        names = dict(step.names)
-        given = [
-            names.get(slot, getattr(x, "name", None)) for slot, x in zip(step.inputs, operands)
-        ]
-        for i, slot in enumerate(step.outputs[: scan.states]):
-            first = re.sub("_?0$", "", given[i] or "")  # h0 is the first h
-            given[i] = names.get(slot, first) if slot in step.makers else first
-        self.symbols = Symbols([*names.values(), *given])
-
-        # A state's new value has the symbol of its old one, and those with names choose first.
+        # A state's new value has the symbol of its old one.
         old = {y: x for x, y in zip(step.inputs[: scan.states], step.outputs) if y in step.makers}
-        wanted: dict[int, tuple[str | None, str, bool]]
-        wanted = {y: (None, "ε", True) for y, by in step.makers.items() if by.op is uniform_op}
-        wanted |= {y: (name, SPARE, True) for y, name in names.items()}
-        wanted = {y: each for y, each in wanted.items() if y in step.makers and y not in old}
-        for i, (slot, name, x) in enumerate(zip(step.inputs, given, operands)):
-            if i < scan.states + scan.sequences:
-                wanted[slot] = name, "srqp" if i < scan.states else "xuvw", True
-            elif isinstance(x, Tensor) and (name or x.shape or x.requires_grad):
-                is_weight = x.requires_grad and x.node is None
-                wanted[slot] = name, "wbW"[min(x.ndim, 2)] if is_weight else "cdk", False
-        order = sorted(wanted, key=lambda slot: (not wanted[slot][0], slot))
-        found = {slot: self.symbols.new(*wanted[slot]) for slot in order}
-        for slot in step.slots_read.intersection(wanted):
-            if wanted[slot] == (None, "cdk", False):
+        wishes = _wishes(scan, operands)
+        self.symbols = Symbols(wish.name for wish in wishes.values())
+        named_first = sorted(wishes.keys() - old, key=lambda slot: (not wishes[slot].name, slot))
+        found = {slot: self.symbols.new(*wishes[slot]) for slot in named_first}
+        for slot in step.slots_read.intersection(found):
+            if wishes[slot] == (None, DATA, False):
                 self.symbols.key[found[slot].at()] = "given from before the loop"
         found |= {y: found[x] for y, x in old.items()}
 
@@ -188,13 +185,28 @@ class Derivation:
                     self.blocks.append((self.letters[block], block))
 
 
+def _wishes(scan: ScanSpec, operands: Sequence[Value]) -> dict[int, Wish]:
+    """For each slot that gets a symbol: draws, named values, and the inputs but for numbers."""
+    step, names = scan.step, dict(scan.step.names)
+    wishes = {y: Wish(None, "ε") for y, by in step.makers.items() if by.op is uniform_op}
+    wishes |= {y: Wish(name, SPARE) for y, name in names.items() if y in step.makers}
+    for i, (slot, x) in enumerate(zip(step.inputs, operands)):
+        name = names.get(slot, getattr(x, "name", None))
+        if i < scan.states:
+            first, new = re.sub("_?0$", "", name or ""), step.outputs[i]  # h0 is the first h
+            wishes[slot] = Wish(names.get(new, first) if new in step.makers else first, "srqp")
+        elif i < scan.states + scan.sequences:
+            wishes[slot] = Wish(name, "xuvw")
+        elif isinstance(x, Tensor) and (name or x.shape or x.requires_grad):
+            wishes[slot] = Wish(name, "wbW"[min(x.ndim, 2)] if is_weight(x) else DATA, timed=False)
+    return wishes
+
+
 def _without_total(scan: ScanSpec, i: int) -> ScanSpec | None:
     """If state i only adds up a loss over steps and rows, the scan that outputs what it summed."""
     step = scan.step
     old, new = step.inputs[i], step.outputs[i]
-    users = [each for each in step.instructions if {old, new} & {*each.inputs}]
-    is_sum = users == [step.makers.get(new)] and users[0].op is add and old not in step.outputs
-    if step.specs[old].shape or not is_sum:
+    if step.specs[old].shape or old in step.outputs or not is_total(step, old, new):
         return None
     scalars, summed = {new}, list[int]()
     for each in reversed(step.instructions):
@@ -206,7 +218,7 @@ def _without_total(scan: ScanSpec, i: int) -> ScanSpec | None:
         return None
     inputs = tuple(x for x in step.inputs if x != old)
     outputs = (*(y for y in step.outputs if y != new), *summed)
-    kept = tuple(each for each in step.instructions if each is not users[0])
+    kept = tuple(each for each in step.instructions if each is not step.makers[new])
     names = tuple(pair for pair in step.names if pair[0] not in scalars)
     return scan._replace(
         step=Program(step.specs, inputs, kept, outputs, names), states=scan.states - 1
@@ -223,7 +235,7 @@ def _marked(step: Program, marks: dict[int, Symbol], outputs: Sequence[Symbol]) 
     """The step with its symbols said. Each of the first outputs gets its own, of `outputs`."""
 
     def marking(each: Instruction, operands: list[Value]) -> Value:
-        pairs = zip(each.run(*operands), map(marks.get, each.outputs))
+        pairs = zip(_run(each, operands), map(marks.get, each.outputs))
         return [symbol_op(y, symbol=symbol) if symbol else y for y, symbol in pairs]
 
     def marked(*inputs: Value) -> list[Value]:
@@ -235,6 +247,17 @@ def _marked(step: Program, marks: dict[int, Symbol], outputs: Sequence[Symbol]) 
         return results + [values[slot] for slot in marks]  # a name is shown even if it is not used
 
     return trace(marked, step.specs_of(step.inputs))
+
+
+def _run(each: Instruction, operands: list[Value]) -> Sequence[Value]:
+    """A user's op is looked into if it can be. If not, it stays a function of its operands."""
+    if isinstance(op := each.op, CustomOp):
+        with contextlib.suppress(CannotTrace):
+            if all(Spec.of(x).kind != "-" for x in operands):
+                return each.run(*operands)
+        kind = Kind.ELEMENTWISE if isinstance(op.original, np.ufunc) else None
+        each = each._replace(op=Op(op.name, kind, op.forward, *op.rules))
+    return each.run(*operands)
 
 
 def _read(program: Program, inputs: Sequence[Term]) -> tuple[dict[int, Term], list[Line]]:
@@ -252,14 +275,7 @@ def _read(program: Program, inputs: Sequence[Term]) -> tuple[dict[int, Term], li
 
 def _in_order(roots: Sequence[Term]) -> list[Term]:
     """All the terms in these, each after its parts."""
-    done: dict[Term, None] = {}
-    stack = [*reversed(roots)]
-    while stack:
-        if waiting := [x for x in stack[-1].args if x not in done]:
-            stack += reversed(waiting)
-        else:
-            done[stack.pop()] = None
-    return [*done]
+    return in_order(roots, lambda x: x.args)
 
 
 def _shared(roots: Sequence[Term], strict: bool) -> list[Term]:

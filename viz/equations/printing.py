@@ -15,8 +15,8 @@ from minigrad.viz.equations.terms import Term
 RELATION, SUM, QUOTIENT, HADAMARD, PRODUCT, POWER, ATOM = range(7)  # how tightly each binds
 
 RELATIONS = {"less": "<", "less_equal": "≤", "equal": "=", "not_equal": "≠"}
-RELATIONS |= {"bitwise_and": "∧", "bitwise_or": "∨"}
-FUNCTIONS = {"sigmoid": "σ", "invert": "¬", "sqrt": "√", "maximum": "max", "minimum": "min"}
+RELATIONS |= {"and": "∧", "or": "∨"}
+FUNCTIONS = {"sigmoid": "σ", "not": "¬", "sqrt": "√", "maximum": "max", "minimum": "min"}
 
 LATEX = {c: "\\" + unicodedata.name(c).split()[-1].replace("LAMDA", "LAMBDA") for c in GREEK + "δσ"}
 LATEX = {c: (word.title() if c.isupper() else word.lower()) + " " for c, word in LATEX.items()}

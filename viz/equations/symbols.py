@@ -46,13 +46,8 @@ class Symbols:
             numbered = (Symbol(letters[0], f"{below}{n}") for n in itertools.count(2))
             choices = itertools.chain(self._short_for(name or ""), plain, numbered)
             symbol = next(x for x in choices if x not in self._taken and x not in self._kept)
-            obvious = (
-                "weight",
-                "bias",
-                f"{symbol.at()}.weight",
-                f"{Symbol('W', symbol.below).at()}.bias",
-            )
-            if name and name not in obvious:
+            layers = f"{symbol.at()}.weight", f"{Symbol('W', symbol.below).at()}.bias"
+            if name and name not in ("weight", "bias", *layers):  # those need no key
                 self.key[symbol.at()] = name
         self._taken.add(symbol)
         return symbol._replace(timed=timed)

@@ -108,12 +108,10 @@ def elementwise(op: str, operands: Sequence[Term], shape: Shape) -> Term:
     """An op on operands of one shape. Those that were spread to it are written as they were."""
     cores, places = zip(*map(_unspread, operands))
     used = sorted({axis for axes in places for axis in axes})
-    places, inner = (
-        tuple([*map(used.index, axes)] for axes in places),
-        tuple(shape[i] for i in used),
-    )
-    if op == "multiply" and len(inner) == 2 and all(places) and min(map(len, places)) == 1:
-        return spread(_scaled(dict(zip(map(tuple, places), cores)), inner), used, shape)
+    places = tuple(tuple(map(used.index, axes)) for axes in places)
+    inner = tuple(shape[i] for i in used)
+    if op == "multiply" and len(inner) == 2 and min(map(len, places)) == 1:
+        return spread(_scaled(dict(zip(places, cores)), inner), used, shape)
     args = [aligned(x, axes, inner) for x, axes in zip(cores, places)]
     simplify = {"add": _add, "subtract": _subtract, "multiply": _multiply, "divide": _divide}
     result = simplify[op](args[0], args[1], inner) if op in simplify else term(op, args, inner)

@@ -20,11 +20,14 @@ from minigrad.tensors import Array, Shape
 from minigrad.tracing.axes import WHOLE
 from minigrad.tracing.program import Instruction, Spec
 from minigrad.tracing.rewriting import literal_op
+from minigrad.viz.common import operands
 from minigrad.viz.equations import terms
 from minigrad.viz.equations.terms import Term, dot, squeezed, term, transposed
 from minigrad.viz.figures.boxes import border_op
 
 Key = Sequence[object]
+
+LOGIC = {"add": "or", "bitwise_or": "or", "bitwise_and": "and", "invert": "not"}  # on booleans
 
 
 def translated(each: Instruction, xs: Sequence[Term], specs: Sequence[Spec]) -> list[Term]:
@@ -37,7 +40,7 @@ def translated(each: Instruction, xs: Sequence[Term], specs: Sequence[Spec]) -> 
         keys = ([*[WHOLE] * axis, item] for item in items)
         return [_gathered("index", key, xs, shapes, y) for key, y in zip(keys, results)]
 
-    (y,) = results
+    (y,), xs = results, operands(op, xs)
     if op is literal_op:
         return [constant(np.asarray(each.run()[0]))]
     if op is uniform_op:
@@ -55,6 +58,7 @@ def translated(each: Instruction, xs: Sequence[Term], specs: Sequence[Spec]) -> 
         return [x if x.shape == squeezed(y) else term("reshape", [x], y, str(squeezed(y)))]
     if op is ops.transpose_op:
         return [_permuted(xs[0], _renumbered(each.get("axes"), shapes[0]), y)]
+    xs += [terms.number(x) for _, x in each.settings if isinstance(x, float) and x]
     if axis is not None:
         return [_along(op.name, xs, _renumbered(np.ravel(axis), shapes[0]), y)]
     return [term(op.name, xs, y)]
@@ -95,10 +99,8 @@ def _elementwise(each: Instruction, xs: list[Term], specs: Sequence[Spec]) -> Te
         return xs[0]
     elif op is ops.negative:
         name, xs = "subtract", [terms.ZERO, *xs]
-    elif op is ops.add and kinds == "bb":
-        name = "bitwise_or"
-    elif op.in_ops is op.forward and op.rules:  # further inputs are what a user's op closed over
-        xs = xs[: len(op.rules)]
+    elif kinds == "bb":
+        name = LOGIC.get(name, name)
     numbers = [terms.number(x) for _, x in each.settings if isinstance(x, int | float)]
     return terms.elementwise(name, xs + numbers, shape)
 

@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from minigrad import ops
 from minigrad.graph import Kind, Op
+from minigrad.loops.arguments import mapped
 from minigrad.tensors import Tensor
 
 P = ParamSpec("P")
@@ -44,9 +45,6 @@ def box(function: Callable[P, R], name: str | None = None) -> Callable[P, R]:
     return marked
 
 
-def _crossing(x: Any, label: str, leaving: bool) -> Any:
-    if type(x) in (tuple, list):
-        return type(x)(_crossing(item, label, leaving) for item in x)
-    if type(x) is dict:
-        return {key: _crossing(item, label, leaving) for key, item in x.items()}
-    return border_op(x, label=label, leaving=leaving) if isinstance(x, Tensor) else x
+def _crossing(nest: Any, label: str, leaving: bool) -> Any:
+    border = functools.partial(border_op, label=label, leaving=leaving)
+    return mapped(lambda x: border(x) if isinstance(x, Tensor) else x, nest)

@@ -5,9 +5,11 @@ from __future__ import annotations
 from typing import Literal
 
 from minigrad.graph import history
-from minigrad.loops.finding import Irregular, loops_in
+from minigrad.loops.finding import loops_in
+from minigrad.loops.loop import Irregular
 from minigrad.loops.opening import Opened, ends_only
-from minigrad.tensors import Tensor, Value
+from minigrad.tensors import Value
+from minigrad.viz.common import tensors_in
 from minigrad.viz.figures.figure import Figure
 from minigrad.viz.figures.flow import Flow
 from minigrad.viz.figures.general import general
@@ -28,7 +30,7 @@ def draw(
     most_steps: int = 6,
     values: bool = False,
 ) -> Figure:
-    """The graph behind a tensor, or behind a tuple or list of them, with its loops unrolled.
+    """The graph behind a tensor, or behind a tuple, list or dict of them, with its loops unrolled.
 
     `gradients` adds the backward flow of the output's sum, and leaves `.grad` alone. At
     `detail="ops"` each op is drawn by itself. A run of more than `most_steps` steps shows the
@@ -44,7 +46,7 @@ def draw(
         raise ValueError(f"detail must be 'gates' or 'ops', not {detail!r}")
     if not 1 <= most_steps <= MOST_STEPS_SHOWN:
         raise ValueError(f"most_steps is from 1 to {MOST_STEPS_SHOWN}, not {most_steps}")
-    outputs = _tensors(output)
+    outputs = tensors_in(output, "draw needs a tensor, such as a model's output or loss")
     if not outputs:
         raise ValueError("draw needs at least one tensor, such as the loss")
     nodes, note = history(outputs), ""
@@ -55,24 +57,11 @@ def draw(
                 most_steps = 2
             panels = read_panels(graph.outputs, loops, most_steps)
             samples = [sample for panel in panels for sample in panel.samples()]
-            parts = (part for panel in panels for part in panel.parts())
-            weights = [part for part in parts if values and part.is_weight]
-            tensors = [weight.at(0).tensor for weight in weights]
+            weights = [(x, p) for p in panels for x in p.parts() if values and x.is_weight]
+            tensors = [weight.at(0).tensor for weight, _ in weights]
             flow = Flow(graph.outputs, samples, tensors) if gradients else None
             scenes = [Scene(panel, detail, flow, values) for panel in panels]
-            sums = [line for weight in weights for line in worked(weight, loops, panels, flow)]
-            return Figure(tiled(scenes, flow, sums))
+            return Figure(tiled(scenes, flow, worked(weights, loops, flow)))
     except Irregular as reason:
         note = f"This graph is not unrolled, because {reason}."
     return Figure(general(outputs, nodes, gradients, note))
-
-
-def _tensors(output: Value) -> list[Tensor]:
-    if isinstance(output, tuple | list):
-        return [x for item in output if item is not None for x in _tensors(item)]
-    if not isinstance(output, Tensor):
-        raise TypeError(
-            f"draw needs a tensor, such as a model's output or loss, not {type(output).__name__}; "
-            "run the model, and draw what it returns"
-        )
-    return [output]

@@ -10,11 +10,12 @@ import numpy as np
 
 from minigrad.graph import Node
 from minigrad.loops.compiled import call_op
-from minigrad.tensors import Tensor
+from minigrad.tensors import Tensor, Value
+from minigrad.viz.common import operands
 from minigrad.viz.figures.flow import Flow
 from minigrad.viz.figures.painting import labels, looks
 from minigrad.viz.figures.painting.labels import BACKWARD, FAINT, FONT, WIRE, Line, hint
-from minigrad.viz.figures.parts import Part, Sample, operands
+from minigrad.viz.figures.parts import Part, Sample
 
 # A layout cannot be interrupted, so it must be quick. Of a larger graph, only a few ops are drawn.
 MOST_OPS, MOST_SPAN = 250, 1200
@@ -127,22 +128,17 @@ def _action(node: Node) -> str:
     numbers = not all(isinstance(x, Tensor) for x in node.inputs)
     if not numbers and not {"exponent", "key"} & {*node.settings}:
         return labels.symbol(node.op.name)
-    texts = {
-        Part("constant"): labels.symbol(x.name or "(·)")
-        if isinstance(x, Tensor)
-        else labels.number(x)
-        for x in node.inputs
-    }
-    return labels.formula(
-        Part("op", inputs=[*texts], op=node.op.name, settings=node.settings), texts.get
-    )
+    texts = {Part("constant"): _operand(x) for x in node.inputs}
+    part = Part("op", inputs=[*texts], op=node.op.name, settings=node.settings)
+    return labels.formula(part, texts.get)
+
+
+def _operand(x: Value) -> str:
+    return labels.symbol(x.name or "(·)") if isinstance(x, Tensor) else labels.number(x)
 
 
 def _line(sample: Sample, flow: Flow | None) -> dict[str, str]:
     if flow is None or (size := flow.size(sample)) is None:
         return {}
-    return {
-        "penwidth": f"{0.6 + 3 * flow.weight(size):.1f}",
-        "color": BACKWARD,
-        "class": "backward",
-    }
+    width = 0.6 + 3 * flow.weight(size)
+    return {"penwidth": f"{width:.1f}", "color": BACKWARD, "class": "backward"}

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from minigrad.graph import Kind, Op
 from minigrad.tensors import Shape, Tensor, Value
+from minigrad.viz.common import in_order, operands
 
 SMALL, TINY = 16, 4  # the most elements that are written out: in a tooltip, and on a part
 CUTTING = "split", "unstack"  # the ops whose results are pieces
@@ -70,11 +71,6 @@ class State:
     @property
     def heading(self) -> int:
         return -1 if self.reverse else 1
-
-    @classmethod
-    def between(cls, before: Part, made: Part, reverse: bool) -> State:
-        before.name = made.name or before.name
-        return cls(before, passing("next", made), reverse)
 
 
 @dataclass
@@ -141,27 +137,6 @@ def applied(
         piece.kind, piece.inputs, piece.fixed = "piece", [whole], whole.fixed
         piece.settings = {"number": i + 1, "of": len(results)}
     return results
-
-
-def operands(op: Op, inputs: Sequence[Any]) -> list[Any]:
-    """The inputs worth drawing: not a draw's counter, nor what a user's op has closed over."""
-    own = len(op.rules) if op.in_ops is op.forward and op.rules else None
-    return [*inputs[: {"uniform": 0, "require": 1}.get(op.name, own)]]
-
-
-def in_order(
-    ends: Iterable[Part], sources: Callable[[Part], Iterable[Part]] = lambda part: part.inputs
-) -> list[Part]:
-    """`ends` and all that is behind them, each part after its sources."""
-    done: dict[Part, None] = {}
-    stack = [(part, False) for part in reversed([*ends])]
-    while stack:
-        part, ready = stack.pop()
-        if ready:
-            done[part] = None
-        elif part not in done:
-            stack += [(part, True), *((source, False) for source in reversed([*sources(part)]))]
-    return list(done)
 
 
 def name_of(x: Value) -> str | None:

@@ -12,7 +12,8 @@ import re
 from collections.abc import Sequence
 
 from minigrad.graph import Kind
-from minigrad.viz.figures.parts import CUTTING, Part, in_order
+from minigrad.viz.common import in_order
+from minigrad.viz.figures.parts import CUTTING, Part
 
 MOST_WIRES = 3  # a part has four sides, and its result leaves by one
 LONGEST_FORMULA = 6

@@ -7,8 +7,9 @@ import re
 
 import numpy as np
 
+from minigrad.viz.common import in_order
 from minigrad.viz.figures.layout import folding
-from minigrad.viz.figures.parts import Panel, Part, in_order
+from minigrad.viz.figures.parts import Panel, Part
 
 
 def name_everything(panel: Panel) -> set[str | None]:

@@ -12,9 +12,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from minigrad.graph import Kind
-from minigrad.viz.figures.parts import Part, State, in_order
+from minigrad.viz.common import in_order
+from minigrad.viz.figures.parts import Part, State
 
-Cell = tuple[int, int]  # a column and a row
+Spot = tuple[int, int]  # a column and a row
 
 
 @dataclass
@@ -32,19 +33,19 @@ def behind(ends: Iterable[Part]) -> list[Part]:
     return in_order(ends, lambda part: part.wires)
 
 
-def place_step(states: list[State], outputs: Iterable[Part]) -> tuple[dict[Part, Cell], list[Band]]:
+def place_step(states: list[State], outputs: Iterable[Part]) -> tuple[dict[Part, Spot], list[Band]]:
     bands = _bands(states)
     taken = {part for band in bands for part in band.parts + band.under}
     head = [part for part in behind(outputs) if part not in taken and part.kind != "state"]
     inner = [_place_band(band) for band in bands]
-    width = max([column + 1 for cells in inner for column, _ in cells.values()], default=1)
+    width = max([column + 1 for spots in inner for column, _ in spots.values()], default=1)
 
     columns: dict[Part, int] = {}
     exits: dict[Part, int] = {}  # the column in which a wire can rise out of its band
-    for band, cells in zip(bands, inner):
-        for part, (column, row) in cells.items():
-            covered = any(c == column and r > row for c, r in cells.values())
-            places = column, max(c for c, _ in cells.values()) + 1 if covered else column
+    for band, spots in zip(bands, inner):
+        for part, (column, row) in spots.items():
+            covered = any(c == column and r > row for c, r in spots.values())
+            places = column, max(c for c, _ in spots.values()) + 1 if covered else column
             mirrored = band.states[0].reverse
             columns[part], exits[part] = (width - 1 - c if mirrored else c for c in places)
     loose = [*(part for band in bands for part in band.under), *head]
@@ -56,12 +57,12 @@ def place_step(states: list[State], outputs: Iterable[Part]) -> tuple[dict[Part,
         users = sorted((user for user in columns if part in user.wires), key=head.__contains__)
         columns.setdefault(part, columns[users[0]] if users else 0)
 
-    placed: dict[Part, Cell] = {}
+    placed: dict[Part, Spot] = {}
     floor = 0
-    for band, cells in zip(bands, inner):
+    for band, spots in zip(bands, inner):
         floor = _stack(band.under, columns, floor, placed)
-        rows = {row: floor + 1 + i for i, row in enumerate(sorted({r for _, r in cells.values()}))}
-        placed |= {part: (columns[part], rows[row]) for part, (_, row) in cells.items()}
+        rows = {row: floor + 1 + i for i, row in enumerate(sorted({r for _, r in spots.values()}))}
+        placed |= {part: (columns[part], rows[row]) for part, (_, row) in spots.items()}
         band.edges = floor, floor + len(rows) + 1
         floor = band.edges[1] + 1
     _stack(head, columns, floor, placed)
@@ -74,7 +75,7 @@ def place_step(states: list[State], outputs: Iterable[Part]) -> tuple[dict[Part,
     return placed, bands
 
 
-def place_tail(ports: Sequence[Part], results: Sequence[Part]) -> dict[Part, Cell]:
+def place_tail(ports: Sequence[Part], results: Sequence[Part]) -> dict[Part, Spot]:
     """Each port enters from the left, in a row of its own, and the ops rise from there."""
     placed = {port: (-1, row) for row, port in enumerate(ports)}
     for part in in_order(results, lambda part: [] if part in ports else part.wires):
@@ -119,9 +120,9 @@ def _in_loop(part: Part, state: State, parts: list[Part]) -> bool:
 
 
 def _stack(
-    parts: list[Part], columns: dict[Part, int], floor: int, placed: dict[Part, Cell]
+    parts: list[Part], columns: dict[Part, int], floor: int, placed: dict[Part, Spot]
 ) -> int:
-    """Place parts that belong to no band, from the row `floor` up. Return the next free row."""
+    """Spot parts that belong to no band, from the row `floor` up. Return the next free row."""
     rows: dict[Part, int] = {}
     # An input that joins in on the way, such as a target, stands beside the op that takes it.
     beside = {
@@ -142,16 +143,16 @@ def _stack(
     return top + 1
 
 
-def _place_band(band: Band) -> dict[Part, Cell]:
+def _place_band(band: Band) -> dict[Part, Spot]:
     for state in band.states:
         used = {part for way in band.rails.values() for part in way}
         if (way := _elementwise_way(state, [p for p in band.parts if p not in used])) is not None:
             band.rails[state] = [state.before, *way, state.after]
     rows = _rows(band)
-    cells = _columns(band, rows)
+    spots = _columns(band, rows)
     for state in band.states:
-        cells[state.before] = cells[state.after] = -1, rows[state.before]
-    return cells
+        spots[state.before] = spots[state.after] = -1, rows[state.before]
+    return spots
 
 
 def _is_elementwise(part: Part) -> bool:
@@ -198,7 +199,7 @@ def _rows(band: Band) -> dict[Part, int]:
     return rows
 
 
-def _columns(band: Band, rows: dict[Part, int]) -> dict[Part, Cell]:
+def _columns(band: Band, rows: dict[Part, int]) -> dict[Part, Spot]:
     """Depth first from the top rail. An op stands over its last input, if nothing else does."""
     on_rail = {part for way in band.rails.values() for part in way}
     from_state = {p for p in band.parts if any(x.kind == "state" for x in behind([p]))}
@@ -211,20 +212,20 @@ def _columns(band: Band, rows: dict[Part, int]) -> dict[Part, Cell]:
             inside, key=lambda x: (x not in on_rail, x in hanging, x.op != "sigmoid", x in late)
         )
 
-    cells: dict[Part, Cell] = {}
+    spots: dict[Part, Spot] = {}
     claimed: set[Part] = set()
     ends = [state.after for state in sorted(band.states, key=lambda s: s not in band.rails)]
     for part in (part for part in in_order(ends, sources) if part in band.parts):
-        column, row = max([c + 1 for c, _ in cells.values()], default=0), rows[part]
-        after = max([-1, *(cells[x][0] for x in sources(part) if rows[x] == row)])
+        column, row = max([c + 1 for c, _ in spots.values()], default=0), rows[part]
+        after = max([-1, *(spots[x][0] for x in sources(part) if rows[x] == row)])
         for x in reversed(sources(part)):
-            c, r = cells[x]
+            c, r = spots[x]
             way = [(c, between) for between in range(row, r, 1 if r > row else -1)]
-            free = way and not any(cell in cells.values() for cell in way)
+            free = way and not any(spot in spots.values() for spot in way)
             single = x.kind not in ("join", "bundle") or len(band.parts) == 2
             if free and single and c > after and x not in claimed and x not in on_rail:
                 column = c
                 claimed.add(x)
                 break
-        cells[part] = column, row
-    return cells
+        spots[part] = column, row
+    return spots

@@ -12,8 +12,8 @@ import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from minigrad.loops.finding import Irregular
-from minigrad.viz.figures.layout.placing import Cell
+from minigrad.loops.loop import Irregular
+from minigrad.viz.figures.layout.placing import Spot
 from minigrad.viz.figures.parts import Part
 
 Point = tuple[float, float]
@@ -42,17 +42,17 @@ class Plan(NamedTuple):
         )
 
 
-def plan(cells: dict[Part, Cell], sizes: dict[Part, Point], walls: Iterable[int] = ()) -> Plan:
+def plan(spots: dict[Part, Spot], sizes: dict[Part, Point], walls: Iterable[int] = ()) -> Plan:
     """Route and measure. Wires may cross the rows that are `walls`, but not run along them."""
-    wires = [(x, part) for part in cells for x in part.wires if x in cells]
+    wires = [(x, part) for part in spots for x in part.wires if x in spots]
 
     def difficulty(wire: Wire) -> tuple[bool, int]:
-        across, up = (abs(a - b) for a, b in zip(cells[wire[0]], cells[wire[1]]))
+        across, up = (abs(a - b) for a, b in zip(spots[wire[0]], spots[wire[1]]))
         return bool(across and up), across + up
 
     wires.sort(key=difficulty)
     for lanes in range(3, 9):
-        grid = _Grid(cells, {*walls}, lanes)
+        grid = _Grid(spots, {*walls}, lanes)
         if (stuck := next((wire for wire in wires if not grid.route(wire)), None)) is None:
             return grid.measure(sizes)
         wires.sort(key=lambda wire: wire is not stuck)
@@ -60,19 +60,19 @@ def plan(cells: dict[Part, Cell], sizes: dict[Part, Point], walls: Iterable[int]
 
 
 class _Grid:
-    def __init__(self, cells: dict[Part, Cell], walls: set[int], fine: int) -> None:
+    def __init__(self, spots: dict[Part, Spot], walls: set[int], fine: int) -> None:
         self.fine, self.walls = fine, {row * fine for row in walls}
-        self.points = {part: (column * fine, row * fine) for part, (column, row) in cells.items()}
+        self.points = {part: (column * fine, row * fine) for part, (column, row) in spots.items()}
         self.parts = {point: part for part, point in self.points.items()}
         xs, ys = zip(*self.parts)
         ports = {x for (x, _), part in self.parts.items() if part.kind in UNSEEN}
         self.xs = {*range(min(xs) - fine + 1, max(xs) + fine)} - ports
         self.xs -= {x for x in self.xs if x < min(xs) in ports or x > max(xs) in ports}
         self.ys = range(min(ys) - fine + 1, max(ys) + fine)
-        self.ways: dict[Wire, list[Cell]] = {}
-        self.trunks: dict[Part, dict[Cell, list[Cell]]] = collections.defaultdict(dict)
+        self.ways: dict[Wire, list[Spot]] = {}
+        self.trunks: dict[Part, dict[Spot, list[Spot]]] = collections.defaultdict(dict)
         # At each point, the part whose wire runs off in each heading.
-        self.links: dict[Cell, dict[Cell, Part]] = collections.defaultdict(dict)
+        self.links: dict[Spot, dict[Spot, Part]] = collections.defaultdict(dict)
 
     def route(self, wire: Wire) -> bool:
         """Find the cheapest way by A*, and take it."""
@@ -82,7 +82,7 @@ class _Grid:
         waiting = sum((x, source) not in self.ways for x in source.wires if x in self.points)
         if len(self.links[start]) + waiting < 4:
             starts.append(start)
-        queue: list[tuple[float, int, float, Cell, Cell | None, tuple[Cell, ...]]] = []
+        queue: list[tuple[float, int, float, Spot, Spot | None, tuple[Spot, ...]]] = []
         queue += [(0, i, 0, point, None, ()) for i, point in enumerate(starts)]
         ties, done = itertools.count(len(queue)), set()
         while queue:
@@ -103,7 +103,7 @@ class _Grid:
         return False
 
     def _toll(
-        self, at: Cell, came: Cell | None, onward: Cell, to: Cell, wire: Wire
+        self, at: Spot, came: Spot | None, onward: Spot, to: Spot, wire: Wire
     ) -> float | None:
         """The cost of one move, if it may be made."""
         source, target = wire
@@ -129,7 +129,7 @@ class _Grid:
             return toll + CROSSING if others.keys() == across else None
         return toll
 
-    def _take(self, wire: Wire, way: list[Cell]) -> bool:
+    def _take(self, wire: Wire, way: list[Spot]) -> bool:
         self.ways[wire] = way
         for i, (a, b) in enumerate(itertools.pairwise(way)):
             self.links[a][b[0] - a[0], b[1] - a[1]] = wire[0]
@@ -142,7 +142,7 @@ class _Grid:
         corners = {wire: _corners(way) for wire, way in self.ways.items()}
         (xs, width), (ys, height) = (self._spread(axis, sizes, corners) for axis in (0, 1))
 
-        def edge(part: Part, way: list[Cell]) -> Point:
+        def edge(part: Part, way: list[Spot]) -> Point:
             (x, y), (next_x, next_y) = way[:2]
             reach = (0, 0) if part.kind in UNSEEN else sizes[part]
             return xs[x] + (next_x - x) * reach[0] / 2, ys[y] + (next_y - y) * reach[1] / 2
@@ -163,7 +163,7 @@ class _Grid:
         )
 
     def _spread(
-        self, axis: int, sizes: dict[Part, Point], corners: dict[Wire, list[Cell]]
+        self, axis: int, sizes: dict[Part, Point], corners: dict[Wire, list[Spot]]
     ) -> tuple[dict[int, float], float]:
         """Where each line in use lies along one axis, and how far they reach in all."""
         half = {point[axis]: 0.0 for way in corners.values() for point in way}
@@ -184,6 +184,6 @@ class _Grid:
         return places, places[lines[-1]] + half[lines[-1]]
 
 
-def _corners(way: list[Cell]) -> list[Cell]:
+def _corners(way: list[Spot]) -> list[Spot]:
     turns = [b for a, b, c in zip(way, way[1:], way[2:]) if a[0] != c[0] and a[1] != c[1]]
     return [way[0], *turns, way[-1]]

@@ -11,7 +11,8 @@ import math
 import numpy as np
 
 from minigrad.tracing.axes import WHOLE
-from minigrad.viz.figures.parts import Panel, Part, in_order
+from minigrad.viz.common import in_order
+from minigrad.viz.figures.parts import Panel, Part
 
 PLUMBING = {"astype", "border", "broadcast_to", "identity", "require", "reshape"}
 

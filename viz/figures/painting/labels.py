@@ -12,6 +12,7 @@ import numpy as np
 
 from minigrad.ops import Each
 from minigrad.tensors import Shape, Value
+from minigrad.viz.common import visible
 from minigrad.viz.figures.flow import Flow
 from minigrad.viz.figures.parts import SMALL, TINY, Part, Sample
 
@@ -62,8 +63,8 @@ def table(lines: Sequence[Line]) -> str:
 
 def escaped(text: str) -> str:
     """Text that Graphviz shows as typed. It gives a meaning to backslashes as well as to tags."""
-    visible = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
-    return html.escape(visible, quote=False).replace("\\", "\\\\")
+    text = "\n".join(map(visible, text.split("\n")))
+    return html.escape(text, quote=False).replace("\\", "\\\\")
 
 
 def symbol(name: str, step: str = "", above: str = "") -> str:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from minigrad.viz.common import in_order
 from minigrad.viz.figures.layout import folding
 from minigrad.viz.figures.painting.labels import (
     FAINT,
@@ -22,7 +23,7 @@ from minigrad.viz.figures.painting.labels import (
     symbol,
     word,
 )
-from minigrad.viz.figures.parts import CUTTING, Part, in_order
+from minigrad.viz.figures.parts import CUTTING, Part
 
 WEIGHTED = "#fde68a", "#a16207"  # the fill and the border
 PLAIN = "#fcdde5", "#be123c"

@@ -9,11 +9,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from minigrad.loops.loop import Irregular
+from minigrad.viz.common import in_order
 from minigrad.viz.figures.flow import Flow, norm
 from minigrad.viz.figures.layout import folding, naming, placing, tidying
 from minigrad.viz.figures.painting import labels, looks
 from minigrad.viz.figures.painting.labels import BACKWARD, Line, hint
-from minigrad.viz.figures.parts import CUTTING, Panel, Part, State, in_order
+from minigrad.viz.figures.parts import CUTTING, Panel, Part
 
 TOP_RAIL, BOTTOM_RAIL = "#c2410c", "#1d4ed8"
 MOST_PARTS = 600
@@ -23,22 +24,19 @@ class Scene:
     def __init__(self, panel: Panel, detail: str, flow: Flow | None, values: bool) -> None:
         self.panel, self.states, self.shown, self.flow = panel, panel.states, panel.shown, flow
         self.values = values
-        self.size_of_gradient = functools.cache(self._size_of_gradient)
         self.about = functools.cache(self._about)
 
         tidying.tidy(panel, detail)
         parts = panel.parts()
         if len(parts) > MOST_PARTS:
             raise Irregular(f"one step has more than {MOST_PARTS} parts")
-        for state in self.states:
-            state.total = _is_total(state, parts)
         carried = in_order([s.after for s in self.states if not s.total])
         sums = {state.after.inputs[0] for state in self.states if state.total}
         folding.fold(parts, {part for part in carried if part.loop} | sums, detail)
         self._taken = naming.name_everything(panel)
-        self.cells, self.bands = placing.place_step(self.states, panel.outputs.values())
+        self.spots, self.bands = placing.place_step(self.states, panel.outputs.values())
         self.tail = placing.place_tail([*panel.ports.values()], panel.results)
-        self.parts = [*self.cells, *self.tail]
+        self.parts = [*self.spots, *self.tail]
 
         ends = [part for part in self.parts if part.kind in ("next", "output")]
         self._said = {x for end in ends for x in end.wires if x.name == end.name}
@@ -46,9 +44,6 @@ class Scene:
         self.thick = {wire for way in rails.values() for wire in itertools.pairwise(way)}
         self.colours = {x: BOTTOM_RAIL for s in self.states for x in (s.before, *s.after.wires)}
         self.colours |= {part: TOP_RAIL for way in rails.values() for part in way}
-
-    def _size_of_gradient(self, part: Part, time: int) -> float | None:
-        return self.flow.size(self.panel.sample(part, time)) if self.flow else None
 
     def _step(self, step: int) -> str:
         """Steps count from 1, so the first state is at step 0."""
@@ -134,11 +129,3 @@ class Scene:
         if any(x.unrecorded is not None for part in self.parts for x in folding.contents(part)):
             yield "dashed: not on record at this step, where it needed no gradient"
         yield from self.panel.notes
-
-
-def _is_total(state: State, parts: list[Part]) -> bool:
-    made = state.after.inputs[0]
-    users = [part for part in parts if state.before in part.inputs]
-    states = [part for part in in_order([made]) if part.kind == "state"]
-    others = [part for part in parts if made in part.inputs and part.kind not in ("next", "output")]
-    return made.op == "add" and users == [made] and len(states) > 1 and not others

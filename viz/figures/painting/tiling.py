@@ -21,7 +21,7 @@ THIN, THICK = 1.6, 3.4
 ELISION, SPACE = 90, 26  # the room for "997 more steps", and between things that do not touch
 
 
-def tiled(scenes: Sequence[Scene], flow: Flow | None, weights: Sequence[Line]) -> str:
+def tiled(scenes: Sequence[Scene], flow: Flow | None, weights: list[list[Line]]) -> str:
     """The DOT of all the scenes, each above those that feed it, and all above the `weights`."""
     notes = [Line(note, 13, FAINT) for scene in scenes for note in scene.notes()]
     if flow:
@@ -34,10 +34,8 @@ def tiled(scenes: Sequence[Scene], flow: Flow | None, weights: Sequence[Line]) -
     for scene in scenes:
         Painter(scene, canvas).paint(floor)
         floor = canvas.bounds[1][1] + SPACE
-    for i in range(0, len(weights), 2) if flow else ():
-        canvas.legend(weights[i : i + 2])
-    canvas.legend([] if flow else weights)
-    canvas.legend([*dict.fromkeys(notes)])
+    for row in [*weights, [*dict.fromkeys(notes)]]:
+        canvas.legend(row)
     return canvas.source()
 
 
@@ -45,14 +43,14 @@ class Painter:
     def __init__(self, scene: Scene, canvas: Canvas) -> None:
         self.scene, self.canvas = scene, canvas
         self.nodes: dict[tuple[Part, int], str] = {}  # the names in the DOT
-        ends = [part for part in scene.cells if part.kind in ("state", "next")]
+        ends = [part for part in scene.spots if part.kind in ("state", "next")]
         lines = [x for part in ends for time in scene.shown for x in scene.state_lines(part, time)]
         widths = [line.width for line in lines if line]
         self.gap = max([46 if scene.flow else 28, *widths]) + 8  # between the boxes of two steps
         self.sizes = {part: self._size(part) for part in scene.parts}
-        gates = [part for part in scene.cells if part.kind == "gate"]
+        gates = [part for part in scene.spots if part.kind == "gate"]
         for gate in gates:  # those that stand side by side are alike, or nearly
-            row = [self.sizes[x] for x in gates if scene.cells[x][1] == scene.cells[gate][1]]
+            row = [self.sizes[x] for x in gates if scene.spots[x][1] == scene.spots[gate][1]]
             width, height = map(max, zip(*row))
             self.sizes[gate] = min(width, self._size(gate)[0] + 24), height
 
@@ -65,7 +63,7 @@ class Painter:
 
     def paint(self, floor: float) -> None:
         scene = self.scene
-        plan = routing.plan(scene.cells, self.sizes, [r for b in scene.bands for r in b.edges])
+        plan = routing.plan(scene.spots, self.sizes, [r for b in scene.bands for r in b.edges])
         steps: dict[int, Plan] = {}
         left = 0.0
         for time in scene.shown:
@@ -151,8 +149,9 @@ class Painter:
         self._paint_flow(source, time, way[::-1], Pen(GLOW, pen.width + 0.5), growth=7.5)
 
     def _paint_flow(self, part: Part, time: int, way: list[Point], pen: Pen, growth: float) -> None:
-        if self.scene.flow and (size := self.scene.size_of_gradient(part, time)):
-            pen = pen._replace(width=pen.width + growth * self.scene.flow.weight(size))
+        flow = self.scene.flow
+        if flow and (size := flow.size(self.scene.panel.sample(part, time))):
+            pen = pen._replace(width=pen.width + growth * flow.weight(size))
             self.canvas.wire(None, way, pen, _backward(self.scene.about(part, time)))
 
     def _paint_tail(self, steps: dict[int, Plan], top: float) -> None:

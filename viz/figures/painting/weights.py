@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from minigrad.loops.loop import Loop
@@ -15,16 +13,23 @@ from minigrad.viz.figures.parts import Panel, Part
 
 
 def worked(
-    weight: Part, loops: list[Loop], panels: list[Panel], flow: Flow | None
-) -> Iterator[Line]:
-    """Such as "w = 0.50" and "∂L/∂w = −0.55 (step 1) + 2.30 (step 2) = +1.75"."""
-    x, name = weight.at(0).tensor, symbol(weight.name or "")
-    text = amount(x.numpy())
-    yield Line(f"{name} = {text}" if text else f"{name} of shape {x.shape}", 14)
+    weights: list[tuple[Part, Panel]], loops: list[Loop], flow: Flow | None
+) -> list[list[Line]]:
+    """A row for each weight with its gradient, or else one row for them all."""
     if flow is None:
-        return
+        return [[_value(weight) for weight, _ in weights]]
+    return [[_value(weight), _gradient(weight, panel, loops, flow)] for weight, panel in weights]
+
+
+def _value(weight: Part) -> Line:
+    name, text = symbol(weight.name or ""), amount(weight.at(0).value)
+    return Line(f"{name} = {text}" if text else f"{name} of shape {weight.shape}", 14)
+
+
+def _gradient(weight: Part, panel: Panel, loops: list[Loop], flow: Flow) -> Line:
+    """Such as "∂L/∂w = −0.55 (step 1) + 2.30 (step 2) = +1.75"."""
+    x, name = weight.at(0).tensor, symbol(weight.name or "")
     total = gradient_of(x, flow.found)
-    panel = next(panel for panel in panels if weight in panel.parts())
     each_step = sum(
         terms_of(x, loop, loops, flow.found) for loop in loops if loop.steps == panel.steps
     )
@@ -38,9 +43,8 @@ def worked(
         f'{amount(term) or amount(norm(term))} <font color="{FAINT}">({when})</font>'
         for when, term in terms.items()
     ]
-    if text:
-        sides = f"∂L/∂{name}", " + ".join(written).replace("+ −", "− "), amount(total, signed=True)
-        yield Line(" = ".join(filter(None, sides)), 14, BACKWARD)
-    else:
-        parts = f", from terms of norm {', '.join(written)}" * bool(written)
-        yield Line(f"‖∂L/∂{name}‖ = {amount(norm(total))}{parts}", 14, BACKWARD)
+    if signed := amount(total, signed=True):
+        sides = f"∂L/∂{name}", " + ".join(written).replace("+ −", "− "), signed
+        return Line(" = ".join(filter(None, sides)), 14, BACKWARD)
+    parts = f", from terms of norm {', '.join(written)}" * bool(written)
+    return Line(f"‖∂L/∂{name}‖ = {amount(norm(total))}{parts}", 14, BACKWARD)

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Hashable
 
 from minigrad.graph import history
-from minigrad.loops.finding import Irregular, Loop
+from minigrad.loops.loop import Irregular, Loop
 from minigrad.tensors import Tensor
 from minigrad.viz.figures.parts import Panel
 from minigrad.viz.figures.reading.reader import Reader

@@ -11,13 +11,14 @@ import numpy as np
 
 from minigrad import ops
 from minigrad.graph import Node, history
-from minigrad.loops.loop import Irregular, Loop, all_same, content, is_weight
-from minigrad.loops.opening import outputs_of
+from minigrad.loops.loop import Irregular, Loop, all_same, content, is_total, is_weight
+from minigrad.loops.opening import keys_of, outputs_of
 from minigrad.random import uniform_op
 from minigrad.tensors import Tensor, Value
 from minigrad.tracing.axes import step_axes
 from minigrad.tracing.plain_loop import loop_end
 from minigrad.tracing.rerolling import sliced_at
+from minigrad.viz.common import in_order
 from minigrad.viz.figures.parts import (
     Panel,
     Part,
@@ -25,13 +26,12 @@ from minigrad.viz.figures.parts import (
     State,
     applied,
     drawable,
-    in_order,
     name_of,
     needs_gradient,
     passing,
 )
 from minigrad.viz.figures.reading import stepwise
-from minigrad.viz.figures.reading.stepwise import Time, results_of
+from minigrad.viz.figures.reading.stepwise import Time
 
 MOST_PORTS = 8
 
@@ -109,36 +109,38 @@ class Reader:
         for slot, sequence in itertools.zip_longest(xs, loop.sequences):
             if sequence:
                 whole, axis = sequence
-                parts[slot] = self.sequence(whole, _held(whole), Time(axis), names.get(slot))
+                parts[slot] = self._sequence(whole, Time(axis), names.get(slot))
             else:
                 parts[slot] = self._data(own("input", slot), loop.column(slot), any(loop.sequences))
         batched = [(slot, 0) for slot in states if len(step.specs[slot].shape) > 1]
         by_row = step_axes(scan).follow(batched) or {}
         for slot in constants:
             x = loop.column(slot)[-1]
-            parts[slot] = self.constant(x, _held(x), memory=slot in by_row and np.ndim(x) > 2)
+            parts[slot] = self._constant(x, memory=slot in by_row and np.ndim(x) > 2)
         for op, inputs, outputs, settings in step.instructions:
             results = [own("op", slot) for slot in outputs]
             applied(op, dict(settings), [parts[slot] for slot in inputs], results)
             parts.update(zip(outputs, results))
             for time, (slot, part) in itertools.product(rows, zip(outputs, results)):
                 if getattr(rows[time].get(slot), "node", None):
-                    self.found_step(rows[time][slot].key, part, time)
+                    self._found[rows[time][slot].key] = Found(part, step=time)
                 else:
                     part.unrecorded = time
 
         end, (new, ys, _) = loop.nodes[-1], scan.made(step.outputs)
         for i, (before, made, first) in enumerate(zip(states, new, loop.first)):
-            parts[before].name = parts[before].name or name_of(first)
-            state = State.between(parts[before], parts[made], loop.reverse)
+            parts[before].name = parts[made].name or parts[before].name or name_of(first)
+            state = State(parts[before], passing("next", parts[made]), loop.reverse)
+            state.total = is_total(step, before, made) and _follows_another(state)
             state.origin = self._source(first)
             self.panel.states.append(state)
             if end.op is loop_end:
-                self.found_step(
-                    (end, i), state.after.inputs[0], 0 if loop.reverse else self.steps - 1
-                )
+                self._found[end, i] = self._final(state)
         for i, slot in enumerate(ys if end.op is loop_end else (), len(states)):
-            self.found_sequence((end, i), drawable(parts[slot]), Time())
+            self._found[end, i] = Found(drawable(parts[slot]), Time())
+
+    def _final(self, state: State) -> Found:
+        return Found(state.after.inputs[0], step=0 if state.reverse else self.steps - 1)
 
     def _data(self, part: Part, column: list[Value], beside_sequences: bool) -> Part:
         """What is new at each step, though it is no slice of a sequence."""
@@ -154,17 +156,9 @@ class Reader:
         self._columns.append((part, column))
         return part
 
-    def found_sequence(self, key: Hashable, part: Part, time: Time) -> None:
-        self._found[key] = Found(part, time)
-
-    def found_step(self, key: Hashable, part: Part, step: int) -> None:
-        self._found[key] = Found(part, step=step)
-
     # What they take
 
-    def sequence(
-        self, x: Tensor, value: Value, time: Time, name: str | None = None, depth: int = 0
-    ) -> Part:
+    def _sequence(self, x: Tensor, time: Time, name: str | None = None, depth: int = 0) -> Part:
         """One step of x, with the ops before the loop that made it step by step."""
         if (found := self._found.get(x.key)) and found.time == time:
             return found.part
@@ -175,33 +169,27 @@ class Reader:
                 for i, part in enumerate(self._each_step(node, time, times, depth + 1)):
                     self._given[(node, i), time] = part
             elif node and (delay := stepwise.delay_of(x, time, self.steps)):
-                part = self._given[key] = self._part("op", x, value, time)
+                part = self._given[key] = self._part("op", x, time)
                 part.op, part.settings = "delay", {"lag": delay[1]}
-                part.inputs = [self.sequence(delay[0], delay[0].numpy(), time, depth=depth + 1)]
+                part.inputs = [self._sequence(delay[0], time, depth=depth + 1)]
             else:
-                part = self._given[key] = self._part("input", x, value, time)
+                part = self._given[key] = self._part("input", x, time)
                 part.name = self._source(x) or name or part.name
         return self._given[key]
 
-    def constant(self, x: Value, value: Value, depth: int = 0, memory: bool = False) -> Part:
+    def _constant(self, x: Value, depth: int = 0, memory: bool = False) -> Part:
         """A value that every step shares. If it has no name, its last few ops are spelt out.
 
         A `memory` is data, of which each row has its own, and comes in by a wire.
         """
         key = content(x) if isinstance(x, Tensor) else object()
         if key not in self._given:
-            part = self._given[key] = self._part("constant", x, value, None)
+            part = self._given[key] = self._part("constant", x, None)
             node = getattr(x, "node", None) if not part.name and depth < 3 else None
-            if (
-                node
-                and len(node.inputs) <= 2
-                and not (self._after_loop(x) or _is_drawn_at_random(x))
-            ):
-                uses = zip(node.inputs, node.values)
-                inputs = [
-                    self.constant(y, v, depth + 1, memory and np.ndim(v) > 2) for y, v in uses
-                ]
-                part = self._given[key] = self._apply(node, inputs, None)[x.index]
+            is_short = node and len(node.inputs) <= 2
+            if node and is_short and not (self._after_loop(x) or _is_drawn_at_random(x)):
+                ys = [self._constant(y, depth + 1, memory and np.ndim(y) > 2) for y in node.inputs]
+                self._given[key] = self._apply(node, ys, None)[x.index]
             else:
                 link = self._source(x)
                 part.name, part.shared = link or part.name, memory or bool(link)
@@ -223,8 +211,8 @@ class Reader:
         free = (letter for letter in string.ascii_uppercase if letter not in taken)
         return self.links.setdefault(x.key, next(free, "…"))
 
-    def _part(self, kind: str, x: Value, value: Value, time: Time | None) -> Part:
-        shape = np.shape(value)
+    def _part(self, kind: str, x: Value, time: Time | None) -> Part:
+        shape, value = np.shape(x), _held(x)
         if time is None:
             return Part(kind, shape, name_of(x), _always(Sample(x, value)))
         return Part(
@@ -238,25 +226,27 @@ class Reader:
 
     def _follow(self, node: Node, found: list[Found | None]) -> None:
         """Take in an op that uses what the loops gave."""
-        first, made = found[0], [(node, i) for i in range(len(results_of(node)))]
+        first, made = found[0], keys_of(node)
         picked = self._found.get(_picked_from_stack(node))
         if picked and picked.step in self.panel.shown:
             self._found[made[0]] = picked
         elif first and (time := self._gathered(node, first.part, found)):
-            self.found_sequence(made[0], first.part, time)
+            self._found[made[0]] = Found(first.part, time)
         elif first and first.time and (steps := self._taken_apart(node, first.time)):
-            for key, step in zip(made, steps):
-                self.found_step(key, first.part, step)
+            self._found |= {key: Found(first.part, step=step) for key, step in zip(made, steps)}
         else:
-            for time in stepwise.possible_times(results_of(node)[0].shape, self.steps):
-                times = stepwise.times_of_inputs(node, time, self.steps)
-                if times and all(not f or (t and f.time == t) for f, t in zip(found, times)):
-                    for key, part in zip(made, self._each_step(node, time, times)):
-                        self.found_sequence(key, part, time)
-                    return
-            uses = zip(found, node.inputs, node.values)
-            inputs = [self._in_tail(each) if each else self.constant(*use) for each, *use in uses]
-            self._found.update(zip(made, map(Found, self._apply(node, inputs, None))))
+            parts, time = self._at_each_step_or_in_tail(node, found)
+            self._found |= {key: Found(part, time) for key, part in zip(made, parts)}
+
+    def _at_each_step_or_in_tail(
+        self, node: Node, found: list[Found | None]
+    ) -> tuple[Sequence[Part], Time | None]:
+        for time in stepwise.possible_times(outputs_of(node)[0].shape, self.steps):
+            times = stepwise.times_of_inputs(node, time, self.steps)
+            if times and all(not f or (t and f.time == t) for f, t in zip(found, times)):
+                return self._each_step(node, time, times), time
+        inputs = [self._in_tail(f) if f else self._constant(x) for f, x in zip(found, node.inputs)]
+        return self._apply(node, inputs, None), None
 
     def _gathered(self, node: Node, part: Part, found: list[Found | None]) -> Time | None:
         """Where time is, if this op joins one part's steps into a sequence."""
@@ -270,7 +260,7 @@ class Reader:
     def _taken_apart(self, node: Node, time: Time) -> Sequence[int]:
         """The step that each result is, if they are steps of the sequence."""
         shape = node.values[0].shape
-        places = [sliced_at(node.op, node.settings, i, shape) for i in range(len(results_of(node)))]
+        places = [sliced_at(node.op, node.settings, i, shape) for i in range(len(keys_of(node)))]
         whole = time.run == 1 and shape[time.axis] == self.steps
         return [at[1] for at in places if whole and at and at[0] == time.axis]
 
@@ -278,13 +268,13 @@ class Reader:
         self, node: Node, time: Time, times: list[Time | None], depth: int = 0
     ) -> Sequence[Part]:
         inputs = [
-            self.sequence(x, value, its, depth=depth) if its else self.constant(x, value)
-            for x, value, its in zip(node.inputs, node.values, times)
+            self._sequence(x, its, depth=depth) if its else self._constant(x)
+            for x, its in zip(node.inputs, times)
         ]
         return inputs if stepwise.moves_only_time(node, time) else self._apply(node, inputs, time)
 
     def _apply(self, node: Node, inputs: list[Part], time: Time | None) -> Sequence[Part]:
-        results = [self._part("op", x, x.numpy(), time) for x in outputs_of(node)]
+        results = [self._part("op", x, time) for x in outputs_of(node)]
         if _is_mean(node) and inputs[0].op == "sum":
             return applied(ops.mean_op, inputs[0].settings, inputs[0].inputs, results)
         return applied(node.op, node.settings, inputs, results)
@@ -335,10 +325,11 @@ class Reader:
         found = self._found.get(x.key)
         if found and x.node and x.node.op in (ops.reshape_op, ops.stack_op) and found.step is None:
             return not found.time and all(map(self._is_final_state, x.node.inputs))
-        return any(
-            found == Found(state.after.inputs[0], step=0 if state.reverse else self.steps - 1)
-            for state in self.panel.states
-        )
+        return any(found == self._final(state) for state in self.panel.states)
+
+
+def _follows_another(state: State) -> bool:
+    return any(x.kind == "state" and x is not state.before for x in in_order([state.after]))
 
 
 def _is_drawn_at_random(x: Tensor) -> bool:

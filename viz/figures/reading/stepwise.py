@@ -10,6 +10,7 @@ import numpy as np
 
 from minigrad import ops
 from minigrad.graph import Node
+from minigrad.loops.opening import outputs_of
 from minigrad.tensors import Shape, Tensor
 from minigrad.tracing.axes import WHOLE, links
 from minigrad.tracing.graphs import program_of
@@ -41,16 +42,12 @@ def possible_times(shape: Shape, steps: int) -> Iterator[Time]:
             yield from {Time(axis): None, Time(axis, size // steps): None}
 
 
-def results_of(node: Node) -> tuple[Any, ...]:
-    return node.result if type(node.result) is tuple else (node.result,)
-
-
 def times_of_inputs(node: Node, time: Time, steps: int) -> list[Time | None] | None:
     """Where time is in each input, given where it is in the result. None is a constant.
 
     If a step of the result may depend on other steps, there is no answer.
     """
-    result, shapes = results_of(node)[0].shape, [np.shape(value) for value in node.values]
+    result, shapes = outputs_of(node)[0].shape, [np.shape(value) for value in node.values]
     if node.op is ops.reshape_op:  # which may merge time with the batch, either way round
         stride = time.run * math.prod(result[time.axis + 1 :])
         for other in possible_times(shapes[0], steps):
@@ -69,21 +66,15 @@ def delay_of(x: Tensor, time: Time, steps: int) -> tuple[Tensor, int] | None:
     """If x is another sequence, padded and sliced along time: that one, and how far x lags it."""
     source, lag, axis = x, 0, time.axis
     while (node := source.node) and (source is x or source.shape[axis] != steps):
-        key = node.settings.get("key", ())
-        longest = max(
-            node.inputs, key=lambda each: (needs_gradient(each), np.size(each)), default=x
-        )
+        longest = max(node.inputs, key=lambda y: (needs_gradient(y), np.size(y)), default=x)
+        *others, cut = node.settings.get("key") or [None]
         if node.op is ops.concat_op and node.settings["axis"] == axis:
             place = [each is longest for each in node.inputs].index(True)
             lag += sum(each.shape[axis] for each in node.inputs[:place])
             if any(needs_gradient(each) for each in node.inputs if each is not longest):
                 return None
-        elif (
-            node.op is ops.index_op
-            and key[:-1] == (WHOLE,) * axis
-            and [*map(type, key[-1:])] == [tuple]
-        ):
-            start, _, stride = slice(*key[-1]).indices(longest.shape[axis])
+        elif node.op is ops.index_op and others == [WHOLE] * axis and type(cut) is tuple:
+            start, _, stride = slice(*cut).indices(longest.shape[axis])
             lag -= start
             if stride != 1:
                 return None
