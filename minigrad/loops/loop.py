@@ -78,15 +78,13 @@ class Loop:
 
     @property
     def inputs(self) -> list[Value]:
-        """Those of `scan`, but for the lengths."""
+        """For each of the step's, a value whose name and need of a gradient stand for it."""
         _, xs, constants, _ = self.scan.given(self.scan.step.inputs)
-        whole = [
-            ops.moveaxis(sequence[0], sequence[1], 0).named(sequence[0].name)
-            if sequence
-            else as_tensor([as_tensor(x).numpy() for x in self.column(slot)])
+        data = [
+            sequence[0] if sequence else ops.identity(self.column(slot)[-1])  # with no step's name
             for slot, sequence in itertools.zip_longest(xs, self.sequences)
         ]
-        return [*self.first, *whole, *(self.column(slot)[-1] for slot in constants)]
+        return [*self.first, *data, *(self.column(slot)[-1] for slot in constants)]
 
 
 def row_of(program: Program, inputs: Sequence[Value], nodes: Sequence[Node]) -> Row:

@@ -91,6 +91,18 @@ def test_a_loop_by_hand_that_adds_up_its_loss():
     ]
 
 
+def test_an_input_by_hand_that_needs_a_gradient_has_its_line():
+    W, h = weight("W", 3, 3), mg.tensor(np.zeros((2, 3)))
+    for x in [f(weight(None, 2, 3)) for f in (mg.sin, mg.cos, mg.exp)]:
+        h = (h @ W.T + x).named("h")
+    assert "δx_t = δh_t" in paragraphs(h, gradients=True)[1]
+
+
+def test_a_clip_with_one_bound_has_one_condition():
+    output = mg.scan(lambda s, x: (s + mg.clip(x, 0, None), None), X[0], X)
+    assert paragraphs(output) == ["s_t = s_{t−1} + where(x_t < 0, 0, x_t)"]
+
+
 def test_long_names_get_short_symbols():
     names = ["W_down.weight", "w_alpha.bias", "gate.weight", "C.weight", "W_gate", "beta", "rate"]
     weights = [weight(name, 3) for name in names]

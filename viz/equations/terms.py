@@ -112,6 +112,8 @@ def elementwise(op: str, operands: Sequence[Term], shape: Shape) -> Term:
     inner = tuple(shape[i] for i in used)
     if op == "multiply" and len(inner) == 2 and min(map(len, places)) == 1:
         return spread(_scaled(dict(zip(places, cores)), inner), used, shape)
+    if op == "or" and cores[1] is ZERO:  # as in a clip with one bound
+        return operands[0]
     args = [aligned(x, axes, inner) for x, axes in zip(cores, places)]
     simplify = {"add": _add, "subtract": _subtract, "multiply": _multiply, "divide": _divide}
     result = simplify[op](args[0], args[1], inner) if op in simplify else term(op, args, inner)

@@ -34,28 +34,12 @@ def behind(ends: Iterable[Part]) -> list[Part]:
 
 
 def place_step(states: list[State], outputs: Iterable[Part]) -> tuple[dict[Part, Spot], list[Band]]:
+    """The head is all that leads to an output and to no state. It stands above the bands."""
     bands = _bands(states)
     taken = {part for band in bands for part in band.parts + band.under}
     head = [part for part in behind(outputs) if part not in taken and part.kind != "state"]
     inner = [_place_band(band) for band in bands]
-    width = max([column + 1 for spots in inner for column, _ in spots.values()], default=1)
-
-    columns: dict[Part, int] = {}
-    exits: dict[Part, int] = {}  # the column in which a wire can rise out of its band
-    for band, spots in zip(bands, inner):
-        for part, (column, row) in spots.items():
-            covered = any(c == column and r > row for c, r in spots.values())
-            places = column, max(c for c, _ in spots.values()) + 1 if covered else column
-            mirrored = band.states[0].reverse
-            columns[part], exits[part] = (width - 1 - c if mirrored else c for c in places)
-    loose = [*(part for band in bands for part in band.under), *head]
-    sums = [part for band in bands if not band.boxed for part in band.parts]
-    for part in loose + sums:
-        if below := [exits[x] for x in part.wires if x in exits and x.kind != "state"]:
-            columns[part] = exits[part] = below[0]
-    for part in reversed(loose):
-        users = sorted((user for user in columns if part in user.wires), key=head.__contains__)
-        columns.setdefault(part, columns[users[0]] if users else 0)
+    columns = _aligned_columns(bands, inner, head)
 
     placed: dict[Part, Spot] = {}
     floor = 0
@@ -73,6 +57,30 @@ def place_step(states: list[State], outputs: Iterable[Part]) -> tuple[dict[Part,
         for part, side in zip((state.before, state.after), (left, right)[:: state.heading]):
             placed[part] = side, placed[part][1]
     return placed, bands
+
+
+def _aligned_columns(
+    bands: list[Band], inner: list[dict[Part, Spot]], head: list[Part]
+) -> dict[Part, int]:
+    """A reversed band is mirrored. A part in no band stands over its source, or under its user."""
+    width = max([column + 1 for spots in inner for column, _ in spots.values()], default=1)
+    columns: dict[Part, int] = {}
+    exits: dict[Part, int] = {}  # the column in which a wire can rise out of its band
+    for band, spots in zip(bands, inner):
+        for part, (column, row) in spots.items():
+            covered = any(c == column and r > row for c, r in spots.values())
+            places = column, max(c for c, _ in spots.values()) + 1 if covered else column
+            mirrored = band.states[0].reverse
+            columns[part], exits[part] = (width - 1 - c if mirrored else c for c in places)
+    loose = [*(part for band in bands for part in band.under), *head]
+    sums = [part for band in bands if not band.boxed for part in band.parts]
+    for part in loose + sums:
+        if below := [exits[x] for x in part.wires if x in exits and x.kind != "state"]:
+            columns[part] = exits[part] = below[0]
+    for part in reversed(loose):
+        users = sorted((user for user in columns if part in user.wires), key=head.__contains__)
+        columns.setdefault(part, columns[users[0]] if users else 0)
+    return columns
 
 
 def place_tail(ports: Sequence[Part], results: Sequence[Part]) -> dict[Part, Spot]:
