@@ -24,13 +24,9 @@ def clip_grad_norm(parameters: Tensor | Iterable[Tensor], max_norm: float) -> fl
     """
     gradients = _gradients(parameters, max_norm)
     norm, scaled = _scaled([(p.name, g) for p, g in gradients.items()], np.array(max_norm, float))
-    if mode.trace is not None:
-        for p, g in zip(gradients, scaled):
-            p.grad = g
-        return norm  # type: ignore[return-value]
     for p, g in zip(gradients, scaled):
-        p.stored_grad = g._value  # nothing else holds it, so it needs no copy
-    return float(norm)
+        p.grad = g
+    return float(norm) if mode.trace is None else norm  # type: ignore[return-value]
 
 
 @trusted

@@ -1,8 +1,8 @@
-"""Optimizers, with PyTorch's names, defaults and results. Each picks a rule and its numbers."""
+"""Optimizers, with PyTorch's names, defaults and results."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,10 @@ from minigrad import ops
 from minigrad.files.matching import matched
 from minigrad.loops.jit import trusted
 from minigrad.modes import no_grad
-from minigrad.optim import rules
 from minigrad.optim.parameters import distinct
 from minigrad.tensors import Array, Tensor, Value, Watched, tensor
 
-Rule = Callable[..., rules.New]
+Values = tuple[Value, ...]
 
 
 class Setting:
@@ -56,8 +55,12 @@ class Optimizer(Watched):
         zeros = (np.zeros(p.shape, np.promote_types(p.dtype, "f4")) for p in self.parameters)
         self.moments = tuple(tuple(tensor(each) for _ in self.moment_names) for each in zeros)
 
-    def rule(self, t: Value, **settings: Value) -> tuple[Rule, tuple[Value, ...]]:
-        """The rule and its numbers, where `t` says which update each parameter is at, from 1."""
+    def numbers(self, t: Value, **settings: Value) -> Values:
+        """What `rule` needs, in float64. `t` says which update each parameter is at, from 1."""
+        raise NotImplementedError
+
+    def rule(self, w: Value, g: Value, moments: Values, numbers: Values) -> Values:
+        """A parameter's new values, and then its new moments."""
         raise NotImplementedError
 
     @trusted
@@ -65,12 +68,12 @@ class Optimizer(Watched):
     def step(self) -> None:
         """Update each parameter that has a gradient."""
         gradients: list[Value] = [p.grad for p in self.parameters]
-        rule, numbers = self.rule(self.counts + 1, **self.settings)
+        numbers = self.numbers(self.counts + 1, **self.settings)
         table = ops.stack([number + np.zeros(len(gradients)) for number in numbers], 1)
         for p, g, moments, row in zip(self.parameters, gradients, self.moments, table):
             if g is not None:
                 w, g, row = (ops.astype(x, moments[0].dtype) for x in (p, g, row))
-                for x, values in zip([p, *moments], rule(w, g, *moments, *row)):
+                for x, values in zip([p, *moments], self.rule(w, g, moments, (*row,))):
                     x.assign(values)
         self.counts.assign(self.counts + [g is not None for g in gradients])
 
@@ -133,12 +136,16 @@ class SGD(Optimizer):
             nesterov=nesterov,
         )
 
-    def rule(self, t: Value, **settings: Value) -> tuple[Rule, tuple[Value, ...]]:
-        numbers = settings["lr"], settings["weight_decay"], settings["momentum"]
-        if self.nesterov:
-            return rules.nesterov, numbers
-        dampened = (settings["momentum"] > 0) & (t > 1)
-        return rules.heavy_ball, (*numbers, 1 - settings["dampening"] * dampened)
+    def numbers(self, t: Value, **settings: Value) -> Values:
+        mu = settings["momentum"]
+        gain = 1 - settings["dampening"] * ((mu > 0) & (t > 1))
+        return settings["lr"], settings["weight_decay"], mu, gain
+
+    def rule(self, w: Value, g: Value, moments: Values, numbers: Values) -> Values:
+        (v,), (lr, decay, mu, gain) = moments, numbers
+        g = g + decay * w
+        v = mu * v + gain * g
+        return w - lr * (g + mu * v if self.nesterov else v), v
 
 
 class Adam(Optimizer):
@@ -160,13 +167,20 @@ class Adam(Optimizer):
             raise ValueError(f"betas must be two numbers below 1, not {betas!r}")
         super().__init__(parameters, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
 
-    def rule(self, t: Value, **settings: Value) -> tuple[Rule, tuple[Value, ...]]:
+    def numbers(self, t: Value, **settings: Value) -> Values:
         lr, (beta1, beta2), decay = settings["lr"], settings["betas"], settings["weight_decay"]
         decays = (0, 1 - lr * decay) if self.decoupled else (decay, 1)
         # The means start at 0, and so fall short by 1 − βᵗ. Scaling lr and eps makes up for it.
         root = ops.sqrt(1 - beta2**t)
         lr = lr * root / (1 - beta1**t)
-        return rules.adam, (lr, *decays, 1 - beta1, 1 - beta2, settings["eps"] * root)
+        return lr, *decays, 1 - beta1, 1 - beta2, settings["eps"] * root
+
+    def rule(self, w: Value, g: Value, moments: Values, numbers: Values) -> Values:
+        (m, v), (lr, decay, shrink, rate1, rate2, eps) = moments, numbers
+        g = g + decay * w
+        m = m + rate1 * (g - m)
+        v = v + rate2 * (g * g - v)
+        return shrink * w - lr * m / (ops.sqrt(v) + eps), m, v
 
 
 class AdamW(Adam):
@@ -214,7 +228,16 @@ class RMSprop(Optimizer):
             centered=centered,
         )
 
-    def rule(self, t: Value, **settings: Value) -> tuple[Rule, tuple[Value, ...]]:
+    def numbers(self, t: Value, **settings: Value) -> Values:
         lr, decay, rate = settings["lr"], settings["weight_decay"], 1 - settings["alpha"]
-        rates = rate, rate if self.centered else 0
-        return rules.rmsprop, (lr, decay, *rates, settings["momentum"], settings["eps"])
+        return lr, decay, rate, settings["momentum"], settings["eps"]
+
+    def rule(self, w: Value, g: Value, moments: Values, numbers: Values) -> Values:
+        (square, mean, v), (lr, decay, rate, mu, eps) = moments, numbers
+        g = g + decay * w
+        square = square + rate * (g * g - square)
+        if self.centered:
+            mean = mean + rate * (g - mean)
+        variance = ops.relu(square - mean * mean)  # rounding may go below 0
+        v = mu * v + g / (ops.sqrt(variance) + eps)
+        return w - lr * v, square, mean, v
