@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+import warnings
 
 import numpy as np
 
@@ -56,6 +57,7 @@ def train_all():
     mg.save(f"{parallel.rank()}-of-{parallel.size()}", arrays)
 
 
+@mg.eager()  # how a job ends has nothing to do with compiling, which is most of its time
 def fit_to_file(how=None):
     """Rank 1 comes to grief in the sixth update, in the way named."""
 
@@ -96,4 +98,5 @@ def different_data():
 
 
 if __name__ == "__main__":
+    warnings.simplefilter("error", mg.PlainLoopWarning)
     globals()[sys.argv[1]](*sys.argv[2:])
