@@ -44,7 +44,8 @@ class Cell(Module):
     def forward(self, x: Value, state: Any = None) -> Any:
         """The state after one step, as PyTorch's cells return it."""
         x = as_tensor(x)
-        for weight in self.parameters()[:1]:
+        floats = (leaf for _, leaf in self.named_tensors() if leaf.dtype.kind == "f")
+        for weight in (self.parameters() or [*floats])[:1]:  # all may be frozen
             x = x.astype(weight.dtype)
         if state is None:
             if x.ndim != 2:

@@ -162,3 +162,11 @@ def test_an_embedding_in_a_compiled_step_refuses_a_negative_token():
     np.testing.assert_array_equal(total([4, 1]).numpy(), embedding([4, 1]).sum(0).numpy())
     with pytest.raises(IndexError):
         total([4, -1])
+
+
+def test_a_frozen_cell_casts_as_one_that_learns():
+    cell, x = LSTMCell(2, 3), np.ones((1, 2))
+    expected = cell(x)[0].numpy()
+    for weight in cell.parameters():
+        weight.requires_grad = False
+    np.testing.assert_array_equal(cell(x)[0].numpy(), expected, strict=True)
