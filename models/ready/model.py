@@ -127,7 +127,7 @@ class ReadyModel(Configurable):
         try:
             run, task = self._prepare(make_task, options, resume)
         except BaseException:
-            vars(self).update(before)  # a fit that never began leaves the model as it was
+            self.__dict__ = before  # a fit that never began leaves the model as it was
             raise
         self.run, first = run, parallel.rank() == 0
         for name in LIVE:

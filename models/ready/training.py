@@ -129,8 +129,9 @@ class TrainingRun:
         from tqdm.auto import tqdm
 
         progress, steps = self.progress, self.options.steps or task.steps
-        latest = good = self._snapshot()
-        par, regular, update = None, True, self._updater(task)
+        latest = good = self._snapshot()  # where Ctrl-C returns to, and where divergence does
+        par = None  # the loss of a model that has learnt nothing
+        regular, update = True, self._updater(task)
         bar = tqdm(total=steps, initial=progress.step, unit="update", disable=not show_progress)
         self.model.train()
         try:
