@@ -11,6 +11,7 @@ import inspect
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -86,21 +87,19 @@ class _Nudge(NamedTuple):
     rounding: float  # how much of the outputs' move may be noise
 
 
+@dataclass
 class _Check:
     """The first derivatives of `function`, which reads `leaves` and takes no arguments."""
 
-    def __init__(
-        self,
-        function: Callable[[], Labelled],
-        leaves: Labelled,
-        order: int,
-        rtol: float,
-        atol: float,
-    ) -> None:
-        self.function, self.leaves, self.order = function, leaves, order
-        self.rtol, self.atol = rtol, atol
-        self.random = np.random.default_rng(order)
-        self.outputs = function()
+    function: Callable[[], Labelled]
+    leaves: Labelled
+    order: int
+    rtol: float
+    atol: float
+
+    def __post_init__(self) -> None:
+        self.random = np.random.default_rng(self.order)
+        self.outputs = self.function()
         self.y = _joined(self.outputs)
         if np.isnan(self.y._value).any():
             label = _element(self.outputs, int(np.isnan(self.y._value).argmax()))
@@ -167,8 +166,7 @@ class _Check:
             x._replace(before)
 
     def _agrees(self, g: Array, nudge: _Nudge) -> bool:
-        allowed = self.atol + self.rtol * np.abs(g * nudge.inputs).max()
-        allowed += nudge.rounding
+        allowed = self.atol + self.rtol * np.abs(g * nudge.inputs).max() + nudge.rounding
         return bool(abs(g @ nudge.inputs - self.weights @ nudge.outputs) <= allowed < np.inf)
 
     def _failure(self, label: str, x: Tensor, place: Array) -> GradcheckError:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.graph import Op, Rule
-from minigrad.tensors import Tensor, Value, read_only, to_array
+from minigrad.tensors import Shape, Tensor, Value, read_only, to_array
 
 
 class CustomOp(Op):
@@ -47,16 +47,12 @@ def defop(name: str, forward: Callable[..., Any], *rules: Rule | None) -> Op:
             gradient = rule(*map(_protected, (g, y, *inputs)), **settings)
             if gradient is None:
                 raise TypeError(f"rule {i} of {name} returned None instead of a gradient")
-            if isinstance(gradient, Tensor) and not isinstance(y, Tensor):
-                gradient = (
-                    gradient.numpy()
-                )  # the rule closed over a tensor, in a backward pass on arrays
             if not isinstance(gradient, Tensor):
                 gradient = to_array(gradient)
+            elif not isinstance(y, Tensor):  # it closed over a tensor, in a pass on arrays
+                gradient = gradient.numpy()
             shape, own = gradient.shape, inputs[i].shape
-            if len(shape) < len(own) or any(
-                n not in (1, m) for n, m in zip(own[::-1], shape[::-1])
-            ):
+            if not _broadcasts_to(own, shape):
                 raise ValueError(
                     f"rule {i} of {name} returned shape {shape} for an input of shape {own}; "
                     "return the input's shape, or the shape that it was broadcast to"
@@ -69,6 +65,10 @@ def defop(name: str, forward: Callable[..., Any], *rules: Rule | None) -> Op:
     op = CustomOp(name, None, guarded_forward, *checked)
     op.original = forward
     return op
+
+
+def _broadcasts_to(own: Shape, shape: Shape) -> bool:
+    return len(own) <= len(shape) and all(n in (1, m) for n, m in zip(own[::-1], shape[::-1]))
 
 
 def _protected(x: Value) -> Value:

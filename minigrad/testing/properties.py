@@ -54,7 +54,10 @@ def check_call(
     outputs = _parts(f(*leaves))
     if reference is not None:
         for y, expected in zip(outputs, _parts(reference(*inputs)), strict=True):
-            _assert_close(y, expected, "the result differs from the reference")
+            message = "the result differs from the reference"
+            np.testing.assert_allclose(
+                y.numpy(), expected.numpy(), *tolerances(y), err_msg=message, strict=True
+            )
 
     made = [y.numpy().copy() for y in outputs]
     seeds = [np.ones(y.shape, y.dtype) for y in outputs]
@@ -99,9 +102,3 @@ def _parts(result: Any) -> list[Tensor]:
 def tolerances(y: Tensor) -> tuple[float, float]:
     """The relative and the absolute error that rounding explains."""
     return (1e-10, 1e-12) if y.dtype.itemsize == 8 else (1e-5, 1e-7)
-
-
-def _assert_close(actual: Tensor, expected: Tensor, message: str) -> None:
-    np.testing.assert_allclose(
-        actual.numpy(), expected.numpy(), *tolerances(actual), err_msg=message, strict=True
-    )

@@ -16,6 +16,7 @@ from minigrad.tracing.tracer import watch_op
 
 _COMPARISONS = {ops.less: "Less", ops.less_equal: "LessOrEqual", ops.equal: "Equal"}
 _LOGICAL = {ops.bitwise_and: "And", ops.bitwise_or: "Or", ops.bitwise_xor: "Xor", ops.invert: "Not"}
+_SAME_NAME = ops.add, ops.abs, ops.sign, ops.sqrt, ops.exp, ops.log, ops.sin, ops.cos, ops.tanh
 _END = 2**62  # beyond either end of any axis
 
 
@@ -99,11 +100,9 @@ def _scatter(g: Graph, values: Wire, *arrays: Wire, key: tuple[Any, ...], shape:
 PRIMITIVES: dict[Op, str | Callable[..., Any]] = {
     **_COMPARISONS,
     **{op: _logical(kind) for op, kind in _LOGICAL.items()},
-    **{
-        op: op.name.title()
-        for op in (ops.add, ops.abs, ops.sign, ops.sqrt, ops.where, ops.concat_op)
-    },
-    **{op: op.name.title() for op in (ops.exp, ops.log, ops.sin, ops.cos, ops.tanh)},
+    **{op: op.name.title() for op in _SAME_NAME},
+    ops.where: "Where",
+    ops.concat_op: "Concat",
     ops.subtract: "Sub",
     ops.multiply: "Mul",
     ops.divide: "Div",

@@ -31,9 +31,10 @@ def traced(function: Callable[..., Any], inputs: Sequence[Value]) -> Traced:
 def sampled(trace: Callable[[Array], Traced], x: Array, axes: Sequence[str]) -> dict[Shape, Traced]:
     """By the shape of x, traces at the sizes along its first two axes that the function takes."""
     samples, failures = {x.shape: trace(x)}, {}
-    outlines: dict[Any, Shape] = {}
+    usual: tuple[Shape, Any] | None = None  # the first shape that it takes, and its outline
 
     def takes(shape: Shape) -> bool:
+        nonlocal usual
         try:
             samples[shape] = samples.get(shape) or trace(np.resize(x, shape))
         except (CannotTrace, MemoryError):
@@ -42,12 +43,13 @@ def sampled(trace: Callable[[Array], Traced], x: Array, axes: Sequence[str]) -> 
             failures[shape] = error
             return False
         outline = _outline(samples[shape][0])
-        if outlines.setdefault(outline, shape) != (first := next(iter(outlines.values()))):
+        usual = usual or (shape, outline)
+        if outline != usual[1]:
             # Only the rules of a derivative may leave ops out where an axis is short.
             if min(shape[:2]) > 2 or (watch_op,) not in (part[:1] for part in outline):
                 raise CannotTrace(
-                    f"it takes other ops for an input of {shape} than of {first}, as a branch on "
-                    "a size does, or a loop over rows or steps; write a loop with mg.scan"
+                    f"it takes other ops for an input of {shape} than of {usual[0]}, as a branch "
+                    "on a size does, or a loop over rows or steps; write a loop with mg.scan"
                 )
             del samples[shape]
         return True
@@ -65,7 +67,7 @@ def sampled(trace: Callable[[Array], Traced], x: Array, axes: Sequence[str]) -> 
             shape = next(filter(failures.get, shapes))
             size = f"a batch of {shape[axis]}" if name == "batch" else f"{shape[axis]} steps"
             raise CannotTrace(f"it fails on {size}, in an input of {shape}: {failures[shape]}")
-    for pair in zip(*taken):
+    for pair in zip(*taken):  # a product of the two sizes only shows when both change
         takes((*pair, *base[len(pair) :]))
     return samples
 

@@ -6,6 +6,7 @@ where it came from. So what differs between the programs is computed from the si
     reshape(h, (3, 2, 4))   reshape(h, (7, 2, 4))   reshape(h, (8, 2, 4))   →   (batch, 2, 4)
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
@@ -92,17 +93,14 @@ class Translation:
             return first
         if all(type(sample) is tuple and len(sample) == len(first) for sample in samples):
             return tuple(map(self._number, zip(*samples)))
-        for m in self.axes if all(type(sample) in (int, float) for sample in samples) else ():
-            for n in self.free:
-                terms, values = (
-                    np.array([np.ones(len(m)), m, n, np.multiply(m, n)]),
-                    np.array(samples),
-                )
-                if (factors := _fit(terms.T, values)) is not None:
-                    a, b = (g.size(*self.axes[sizes]) for sizes in (m, n))
-                    wires = (g.wire(x, values.dtype) for x in (1, a, b, g.op("Mul", a, b)))
-                    parts = [g.op("Mul", k, x) for k, x in zip(factors, wires) if k]
-                    return reduce(partial(g.op, "Add"), parts)
+        is_number = all(type(sample) in (int, float) for sample in samples)
+        for m, n in itertools.product(self.axes if is_number else (), self.free):
+            terms, values = np.array([np.ones(len(m)), m, n, np.multiply(m, n)]), np.array(samples)
+            if (factors := _fit(terms.T, values)) is not None:
+                a, b = (g.size(*self.axes[sizes]) for sizes in (m, n))
+                wires = (g.wire(x, values.dtype) for x in (1, a, b, g.op("Mul", a, b)))
+                parts = [g.op("Mul", k, x) for k, x in zip(factors, wires) if k]
+                return reduce(partial(g.op, "Add"), parts)
         seen = {shape[:2]: value for shape, value in [*zip(self.samples, samples)][:8]}
         raise CannotTrace(
             f"it has a number that is {seen} at batch sizes and lengths, and only a × size + b can "
@@ -111,36 +109,34 @@ class Translation:
 
     def _array(self, samples: Sequence[Array]) -> Wire:
         """An array that is alike all along its free axes, or counts along one, or is a triangle."""
-
-        def is_always(rule: Callable[[Any], Value]) -> bool:
-            made = (
-                np.broadcast_to(rule(np.indices(x.shape, sparse=True)), x.shape) for x in samples
-            )
-            return all(np.array_equal(x, y.astype(x.dtype), True) for x, y in zip(samples, made))
-
         g, shape = self.g, self._number([x.shape for x in samples])
         free = [axis for axis, size in enumerate(shape) if isinstance(size, Wire)]
         x = max(samples, key=lambda x: min([x.shape[axis] for axis in free], default=0))
         row = x[tuple(slice(1 if axis in free else None) for axis in range(x.ndim))]
-        if is_always(lambda _: row):
+        if _all_are(samples, lambda *_: row):
             return g.op("Expand", row, g.ints(*shape)) if free else g.wire(row)
         places = [g.op("Range", 0, size, 1) for size in shape]
         if len(free) == 1 and x.dtype.kind != "b":
             (axis,), start = free, row.astype(np.result_type(row, np.int64))
             step = x.take([1], axis) - start
-            if is_always(lambda i: start + step * i[axis]):
+            if _all_are(samples, lambda *index: start + step * index[axis]):
                 place = g.op("Reshape", places[axis], [-1, *[1] * (x.ndim - 1 - axis)])
                 return g.op("Add", start, g.op("Mul", step, g.wire(place, step.dtype)))
         for k in (0, -1) if x.ndim == 2 and free else ():
-            if is_always(lambda i: np.where(i[1] - i[0] <= k, x[-1, 0], x[0, -1])):  # noqa: B023
-                above = g.op("Sub", places[1], g.op("Unsqueeze", places[0], [1]))
-                return g.op(
-                    "Where", g.op("LessOrEqual", above, k), float(x[-1, 0]), float(x[0, -1])
-                )
+            below, above = x[-1, 0], x[0, -1]
+            if _all_are(samples, lambda i, j: np.where(j - i <= k, below, above)):  # noqa: B023
+                offset = g.op("Sub", places[1], g.op("Unsqueeze", places[0], [1]))
+                return g.op("Where", g.op("LessOrEqual", offset, k), float(below), float(above))
         raise CannotTrace(
             f"an array of shape {x.shape} or an initial state is random, or is computed from a "
             "size; make all its rows alike, or compute it in ops from mg.tensor(np.arange(n))"
         )
+
+
+def _all_are(samples: Sequence[Array], rule: Callable[..., Value]) -> bool:
+    """Whether each element of each sample is `rule` of its indices."""
+    made = (np.broadcast_to(rule(*np.indices(x.shape, sparse=True)), x.shape) for x in samples)
+    return all(np.array_equal(x, y.astype(x.dtype), equal_nan=True) for x, y in zip(samples, made))
 
 
 def _fit(terms: Array, values: Array) -> Array | None:

@@ -265,7 +265,7 @@ def test_training_modes_are_left_as_they_were(exported):
     assert [cell.dropout.training for cell in layer.cells] == [True, False]
 
 
-# The ready models
+# The ready models. A few updates are quicker in plain Python than compiling them is.
 
 
 def test_language_model_generates_the_same_greedy_text(exported):
@@ -285,6 +285,7 @@ def test_language_model_generates_the_same_greedy_text(exported):
 
 
 @pytest.mark.parametrize("bidirectional", [False, True])
+@mg.eager()
 def test_classifier_of_measurements(exported, bidirectional):
     x = np.random.default_rng(0).normal(50, 9, (6, 5, 2)).astype("f")
     model = SequenceClassifier("gru", 4, bidirectional=bidirectional).fit(x, [*"abcabc"], **QUICKLY)
@@ -297,6 +298,7 @@ def test_classifier_of_measurements(exported, bidirectional):
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == [*"abc"]
 
 
+@mg.eager()
 def test_classifier_of_tokens(exported):
     model = SequenceClassifier(hidden_size=4).fit(["ab", "bca"], [0, 1], **QUICKLY)
     (got,) = exported(model).run(None, {"input": np.array([[2, 0, 3], [1, 1, 0]])})
@@ -304,6 +306,7 @@ def test_classifier_of_tokens(exported):
 
 
 @pytest.mark.parametrize("outputs", [(), (3,)])
+@mg.eager()
 def test_regressor_of_sequences_streams(exported, outputs):
     rng = np.random.default_rng(0)
     x, targets = rng.normal(50, 9, (6, 5, 2)).astype("f"), rng.normal(9, 3, (6, *outputs))
@@ -314,6 +317,7 @@ def test_regressor_of_sequences_streams(exported, outputs):
 
 
 @pytest.mark.parametrize("features", [(), (2,)])
+@mg.eager()
 def test_regressor_of_a_series(exported, features):
     series = np.random.default_rng(0).normal(50, 9, (30, *features)).astype("f")
     model = SequenceRegressor(hidden_size=4, window=4).fit(series, **QUICKLY)
