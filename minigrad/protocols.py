@@ -76,7 +76,7 @@ def call(function: Any, args: tuple[Value, ...], options: dict[str, Any]) -> Val
         args, options = args[:2], options | dict(zip(names, args[2:]))
     options = {k: v for k, v in options.items() if v is not None or k not in ("dtype", "out")}
     out = out[0] if type(out := options.get("out")) is tuple else out
-    if isinstance(out, Tensor) and traced("is_gradient", out) is True:  # an array, but under jit
+    if isinstance(out, Tensor) and traced("is_array", out) is True:  # as it may be under jit
         trace: Any = mode.trace
         return trace.overwrite(out, call(function, args, options | {"out": None}))
     ours = {_OUR_SPELLING.get(name, name): value for name, value in options.items()}

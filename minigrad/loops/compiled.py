@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,11 +15,20 @@ from minigrad.graph import Node, Op
 from minigrad.modes import mode, switched
 from minigrad.tensors import NUMBERS, Array, Tensor, Value, as_tensor, wrap
 from minigrad.tracing.derivatives import Pullback, to_save, tracked_slots, vjp
-from minigrad.tracing.program import Program
+from minigrad.tracing.program import Program, lazy
 from minigrad.tracing.rerolling import reroll
 from minigrad.tracing.rewriting import pruned
 from minigrad.tracing.scans import with_saved_values
+from minigrad.tracing.stages import stages_of
 from minigrad.tracing.tracer import gradients_op
+
+
+class Part(NamedTuple):
+    """A node stands for these outputs of a program. Others with its `call` stand for the rest."""
+
+    call: object
+    program: Program
+    outputs: list[int]
 
 
 class Compiled:
@@ -39,19 +49,28 @@ class Compiled:
         saves: bool = True,
     ) -> None:
         self.program, self.needs_grad, self.precision = program, needs_grad, precision
-        self.count = len(program.outputs[:count])
+        self.stable = len(program.inputs) if needs_grad else stable
+        self.is_whole, self.count = count is not None, len(program.outputs[:count])
         tracked = tracked_slots(program, [program.inputs[i] for i in needs_grad])
         self.tracked = [slot in tracked for slot in program.outputs[:count]]
-        self.forward = compiler.prepare(program if count is None else reroll(program))
+        self.stages = stages_of(program, self.count, tracked) if self.is_whole else []
         # A program that takes a derivative itself is seldom differentiated again.
-        saves = saves and all(each.op is not gradients_op for each in program.instructions)
-        if saves and any(self.tracked):
-            forward = with_saved_values(self.forward)
-            saved = to_save(forward, self._flags(needs_grad), forward.inputs + forward.outputs)
-            self.forward = pruned(replace(forward, outputs=(*forward.outputs, *saved)))
-        stable = len(program.inputs) if needs_grad else stable
-        self.kernel = compiler.Kernel(self.forward, stable, precision)
+        learns = any(each.op is gradients_op for each in program.instructions)
+        self.saves = saves and any(self.tracked) and not (learns or self.stages)
         self._backward: dict[Hashable, tuple[Pullback, list[int]]] = {}
+
+    @lazy
+    def forward(self) -> Program:
+        forward = compiler.prepare(reroll(self.program) if self.is_whole else self.program)
+        if not self.saves:
+            return forward
+        forward = with_saved_values(forward)
+        saved = to_save(forward, self._flags(self.needs_grad), forward.inputs + forward.outputs)
+        return pruned(replace(forward, outputs=(*forward.outputs, *saved)))
+
+    @lazy
+    def kernel(self) -> compiler.Kernel:
+        return compiler.Kernel(self.forward, self.stable, self.precision)
 
     def outputs(
         self,
@@ -63,8 +82,25 @@ class Compiled:
         """The kernel's results as tensors, in the graph if they carry gradients or are `shown`."""
         if not (shown or any(self.tracked)):
             return [*map(wrap, results[: self.count])]
+        if self.stages:
+            return self._in_stages(inputs, values, results)
         node = Node(call_op, inputs, values, {"function": self}, results, self.needs_grad)
         return [wrap(results[i], flag, node, i) for i, flag in enumerate(self.tracked)]
+
+    def _in_stages(
+        self, inputs: Sequence[Value], values: Sequence[Value], results: tuple[Array, ...]
+    ) -> list[Tensor]:
+        made: dict[int, Tensor] = {}
+        token = object()
+        for program, earlier, own in self.stages:
+            needs_grad = (*self.needs_grad, *range(len(inputs), len(program.inputs)))
+            stage = compiled(program, needs_grad, 0, self.precision, len(own), False)
+            given = [*inputs, *(made[i] for i in earlier)]
+            arrays = [*values, *(results[i] for i in earlier)]
+            settings = {"function": stage, "part": Part(token, self.program, own)}
+            node = Node(call_op, given, arrays, settings, (*(results[i] for i in own),), needs_grad)
+            made |= {i: wrap(results[i], self.tracked[i], node, n) for n, i in enumerate(own)}
+        return [made[i] for i in range(self.count)]
 
     def _flags(self, positions: Sequence[int]) -> tuple[bool, ...]:
         return tuple(map({*positions}.__contains__, range(len(self.program.inputs))))
@@ -128,7 +164,7 @@ def call(
 
 
 def _rule(
-    gs: list[Value], ys: Sequence[Value], *inputs: Value, function: Compiled
+    gs: list[Value], ys: Sequence[Value], *inputs: Value, function: Compiled, **_: Part
 ) -> list[Value] | Callable[[Sequence[int]], list[Value]]:
     if not mode.anomaly or isinstance(ys[0], Tensor):
         return functools.partial(function.backward, gs, ys, inputs)
@@ -142,7 +178,7 @@ def _rule(
     return [found.get(x) if isinstance(x, Tensor) else None for x in own]
 
 
-def _forward(*inputs: Value, function: Compiled) -> tuple[Array, ...]:
+def _forward(*inputs: Value, function: Compiled, **_: Part) -> tuple[Array, ...]:
     return function.kernel(inputs)
 
 

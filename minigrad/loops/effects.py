@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minigrad import ops
-from minigrad.graph import Op
+from minigrad.graph import Kind, Op
 from minigrad.loops.arguments import is_value, signature
 from minigrad.loops.guards import Guards, Write
 from minigrad.loops.scan import compile_scans
@@ -85,6 +85,8 @@ class EffectsTrace(Trace):
         self.unwritten: list[Write] = []  # and what those were
         self.arrays: dict[int, Value] = {}  # the caller's own, by slot
         self.array_slots: set[int] = set()  # all that would be no tensors without jit
+        self.bases: dict[int, int] = {}  # for each view among those, whose memory it shows
+        self.views: weakref.WeakValueDictionary[int, Tracer] = weakref.WeakValueDictionary()
 
     def shown(self, given: Value, x: Tensor) -> Value:
         """What the function gets for an argument, of which x is the tensor."""
@@ -149,13 +151,19 @@ class EffectsTrace(Trace):
             self.abandon("it uses detect_anomaly()")
             return op(*inputs, **settings)
         made = super().record(op, inputs, settings)
-        if self.obstacle is None and op is not ops.detach and all(map(self._is_array, inputs)):
-            results = made if type(made) is tuple else [made]
-            self.array_slots.update(y.slot for y in results if type(y) is Tracer)
+        if self.obstacle is None and op is not ops.detach and all(map(self.is_array, inputs)):
+            is_view = op.kind is Kind.VIEW or (op is ops.index_op and len(inputs) == 1)
+            for y in made if type(made) is tuple else [made]:
+                self.array_slots.add(slot := self.slot_of(y))
+                if is_view:
+                    base = self.slot_of(inputs[0])
+                    self.bases[slot], self.views[slot] = self.bases.get(base, base), y
         return made
 
-    def _is_array(self, x: Value) -> bool:
-        return x.slot in self.array_slots if type(x) is Tracer else not isinstance(x, Tensor)
+    def is_array(self, x: Value) -> bool:
+        if type(x) is Tracer:
+            return x.link.trace is self and x.slot in self.array_slots
+        return not isinstance(x, Tensor)
 
     def abandon(self, obstacle: str) -> dict[int, Value]:
         """A name for a gradient goes on showing what is done to that array."""
@@ -168,32 +176,34 @@ class EffectsTrace(Trace):
     def may_be_array(self, x: Tracer) -> bool:
         return not x.tracked
 
-    def is_gradient(self, x: Tensor) -> bool:
-        return any(x is each for each in self.shared.values())
-
-    def before_writing(self, x: Tracer, by_method: bool = False) -> None:
-        is_followed = not by_method and (x.slot in self.arrays or self.is_gradient(x))
-        if self.obstacle is None and x.shape and self._is_array(x) and not is_followed:
+    def before_writing(self, x: Tracer, as_numpy: bool = False) -> None:
+        is_shared = any(x.slot in (slot, self.bases[slot]) for slot in self.views)
+        if self.obstacle is None and self.is_array(x) and (as_numpy or is_shared):
             raise StartOver(f"it changes an array in place{blame.place()}")
 
     def overwrite(self, x: Tracer, new: Value) -> Value:
-        self.before_writing(x)
         leaves = [leaf for leaf, slot in (self.old_grads | self.grads).items() if slot == x.slot]
+        is_array = self.is_array(x) and (x.shape or x.slot in self.arrays)  # and no NumPy scalar
+        if isinstance(new, Tensor) and not (leaves or is_array):
+            return new
+        fits = new.shape == x.shape and np.can_cast(new.dtype, x.dtype, "same_kind")
+        self.before_writing(x, as_numpy=not fits)
         if x.slot in self.arrays:
             self.abandon("it writes into an array that it is given")
             self.arrays[x.slot][...] = new
         elif leaves:
             leaves[0].grad = new
-        elif isinstance(new, Tensor):
+        elif self.obstacle is None and not self.is_array(new):
             return new
-        if self.obstacle is None:
+        if self.obstacle is not None:
+            gradient = leaves[0].stored_grad if leaves else None
+            x._value = np.array(new, x.numpy().dtype) if gradient is None else gradient
+        elif leaves:
             x.slot = self.grads[leaves[0]] or 0
             self.shared[x.slot] = x
             self.array_slots.add(x.slot)
-        elif leaves:
-            x._value = np.asarray(leaves[0].stored_grad)
         else:
-            x._value = np.array(new, x.numpy().dtype)  # graphs keep the old one
+            x.slot = self.slot_of(ops.astype(new, x.dtype))
         return x
 
     def is_source(self, x: Tensor) -> bool:

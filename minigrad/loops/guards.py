@@ -9,10 +9,10 @@ from __future__ import annotations
 
 import dataclasses
 import dis
-import functools
 import types
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Set
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -70,13 +70,13 @@ def python_function(function: Any) -> types.FunctionType | None:
         return function
     if isinstance(function, types.MethodType | staticmethod | classmethod):
         return python_function(function.__func__)
-    if isinstance(function, functools.partial):
+    if isinstance(function, partial):
         return python_function(function.func)
     method = function.fget if isinstance(function, property) else type(function).__call__
     return method if isinstance(method, types.FunctionType) else None
 
 
-@functools.lru_cache(maxsize=256)
+@lru_cache(maxsize=256)
 def _globals_used(code: types.CodeType) -> set[str]:
     own = {each.argval for each in dis.get_instructions(code) if "GLOBAL" in each.opname}
     return own.union(*(_globals_used(c) for c in code.co_consts if type(c) is types.CodeType))
@@ -91,7 +91,7 @@ class Guards:
         self.objects: dict[int, Any] = {}  # the user's plain ones, of which those names are live
         self.defaults: list[Any] = []
         self.cells: dict[int, tuple[types.CellType, Any]] = {}
-        self.variables: dict[tuple[int, str], tuple[Mapping[str, Any], str, Any]] = {}
+        self.variables: dict[tuple[int, str], tuple[Callable[[], Any], Any]] = {}
         # By the owner's id: a reference to it, and what each attribute was when it was first used.
         self.used: dict[int, tuple[weakref.ref[Watched], dict[str, Any]]] = {}
         self.attributes: list[Write] = []
@@ -107,7 +107,7 @@ class Guards:
         for cell in function.__closure__ or ():
             self._follow(self.cells.setdefault(id(cell), (cell, contents(cell)))[1])
         for name in sorted(_globals_used(function.__code__) & function.__globals__.keys()):
-            self._watch(function.__globals__, function.__globals__, name)
+            self._watch(function.__globals__, name, partial(function.__globals__.get, name))
         for value in *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values():
             self.defaults.append(value)
             self._follow(value)
@@ -117,23 +117,31 @@ class Guards:
             function = python_function(x)
             if function and function not in self.functions and is_the_users(function.__globals__):
                 self._add(function)
-            x = x.__self__ if type(x) is types.MethodType else x
-            if id(x) not in self.objects and _is_plain(x):
+            if type(x) is types.MethodType:
+                self._follow(x.__self__)
+            elif type(x) is partial:
+                self._follow((x.args, x.keywords))
+            elif id(x) not in self.objects and _is_plain(x):
                 self.objects[id(x)] = x
                 self._watch_object(x, {*self.names})
 
     def _watch_object(self, thing: Any, names: Set[str]) -> None:
         classes = thing.__mro__ if isinstance(thing, type) else type(thing).__mro__
-        for owner in thing, *(each for each in classes if is_the_users(home_of(each))):
-            for name in sorted(names & vars(owner).keys()):
-                self._watch(owner, vars(owner), name)
-                self._watch(thing, vars(thing), name)  # where it may come to be overridden
+        own = thing if isinstance(thing, dict) else getattr(thing, "__dict__", {})
+        namespaces = [(c, vars(c)) for c in classes if is_the_users(home_of(c))]
+        for owner, namespace in (thing, own), *namespaces:
+            self._watch(owner, "how many", namespace.__len__)
+            for name in sorted(names & namespace.keys()):
+                if type(namespace[name]) is types.MemberDescriptorType:  # one of its __slots__
+                    self._watch(thing, name, partial(getattr, thing, name, None))
+                else:
+                    self._watch(owner, name, partial(namespace.get, name))
 
-    def _watch(self, owner: Any, namespace: Mapping[str, Any], name: str) -> None:
-        value = namespace.get(name)
+    def _watch(self, owner: Any, name: str, read: Callable[[], Any]) -> None:
+        value = read()
         is_library = type(value) is types.ModuleType and not is_the_users(vars(value))
         if not is_library and (id(owner), name) not in self.variables:
-            self.variables[id(owner), name] = namespace, name, value
+            self.variables[id(owner), name] = read, value
             self._follow(value)
 
     def note(self, thing: Watched, name: str) -> None:
@@ -174,8 +182,8 @@ class Guards:
         """Add the checks of what can change at any time."""
         for cell, value in self.cells.values():
             source.expect(f"{source.name(contents)}({source.name(cell)})", value)
-        for namespace, name, value in self.variables.values():
-            source.expect(f"{source.name(namespace)}.get({name!r})", value)
+        for read, value in self.variables.values():
+            source.expect(f"{source.name(read)}()", value)
         for value in {id(x): x for x in self.values() + self.defaults if _is_small(x)}.values():
             _expect_contents(source, value)
 
@@ -205,8 +213,8 @@ def _is_plain(x: Any) -> bool:
         return is_the_users(vars(x))
     kind = x if isinstance(x, type) else type(x)
     is_record = kind.__name__.endswith("Namespace") or dataclasses.is_dataclass(kind)
-    is_own = is_record or is_the_users(home_of(kind))
-    return is_own and hasattr(x, "__dict__") and not isinstance(x, Watched)
+    is_own = is_record or isinstance(x, dict) or is_the_users(home_of(kind))
+    return is_own and not isinstance(x, Watched)
 
 
 def _expect_contents(source: Source, x: Any) -> None:

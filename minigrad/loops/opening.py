@@ -12,7 +12,7 @@ import numpy as np
 
 from minigrad import ops
 from minigrad.graph import Node, history, serials
-from minigrad.loops.compiled import call_op
+from minigrad.loops.compiled import Part, call_op
 from minigrad.loops.scan import compile_scans
 from minigrad.modes import switched
 from minigrad.tensors import Notes, Tensor, Value, wrap
@@ -31,6 +31,7 @@ class Opened:
     @np.errstate(all="ignore")
     def __init__(self, outputs: Sequence[Tensor], rewriter: Rewriter | None = None) -> None:
         self._twins: dict[Hashable, Tensor] = {}
+        self._calls: dict[object, list[Value]] = {}  # the outputs of each program that was run
         self._rewriter = rewriter
         self._recorded = history(outputs)
         self._starts: list[int] = []  # for each of those, the serial from which its twins count
@@ -54,11 +55,17 @@ class Opened:
                 self._twins[x].leaf_notes = Notes(x.name)
         inputs = [*map(self.twin, node.inputs)]
 
-        program = node.settings["function"].program if node.op is call_op else None
-        # A scan with a `batch` is part of a derivative, which nobody wrote.
-        if program and not any(each.get("batch") for each in program.instructions):
-            with switched("named", []):  # so that ops which need no gradient leave nodes too
-                return [*program(*inputs, rewriter=self._rewriter)]
+        if node.op is call_op:
+            program = node.settings["function"].program
+            whole = Part(node, program, [*range(len(program.outputs))])
+            call, program, own = node.settings.get("part", whole)
+            # A scan with a `batch` is part of a derivative, which nobody wrote.
+            if call not in self._calls and not any(e.get("batch") for e in program.instructions):
+                with switched("named", []):  # so that ops which need no gradient leave nodes too
+                    given = inputs[: len(program.inputs)]
+                    self._calls[call] = program(*given, rewriter=self._rewriter)
+            if call in self._calls:
+                return [self._calls[call][i] for i in own]
         settings = self._moved(node.settings) if node.op is loop_end else node.settings
         twin = Node(node.op, inputs, node.values, settings, node.result, node.needs_grad)
         return outputs_of(twin)

@@ -132,7 +132,7 @@ class Replay(Plain):
         self.has_effects = any(self.effects[2:]) or bool(self.writes)
         self._write_match(call, learns, pinned)
 
-        source, results = Source("results"), iter(range(len(trace.outputs)))
+        source, results = Source("results"), map(trace.outputs.index, trace.outputs)
 
         def leaf(x: Any) -> str:
             if x is Slot:

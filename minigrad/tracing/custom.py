@@ -47,7 +47,7 @@ def opened(op: CustomOp, inputs: Sequence[Value], settings: dict[str, Any]) -> V
     forward = traced("forward", op.original, [])
     y = forward.specs_of(forward.outputs)
     rules = [
-        traced("rule", rule, y + y) if rule and x.dtype.kind == y[0].kind == "f" else None
+        traced("rule", rule, y + y) if rule and Spec.of(x).kind == y[0].kind == "f" else None
         for rule, x in zip(op.rules, inputs)
         if type(x) not in NUMBERS
     ]

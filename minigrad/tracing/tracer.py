@@ -105,6 +105,12 @@ class Tracer(Tensor):
     # Under `jit` it may stand for an array, such as an argument or a `.grad`, and those can change.
     __iadd__, __isub__, __imul__ = map(_in_place, (ops.add, ops.subtract, ops.multiply))
     __itruediv__, __ipow__, __imod__ = map(_in_place, (ops.divide, ops.power, ops.remainder))
+    __iand__, __ior__, __ixor__ = map(_in_place, (ops.bitwise_and, ops.bitwise_or, ops.bitwise_xor))
+    __ifloordiv__, __imatmul__ = map(_in_place, (ops.floor_divide, ops.matmul))
+
+    def astype(self, dtype: Any) -> Tensor:
+        y = super().astype(dtype)
+        return ops.identity(y) if y is self and self.link.trace.is_array(self) else y  # a copy
 
     def __setitem__(self, key: Any, value: Value) -> None:  # type: ignore[override]
         self.link.trace.before_writing(self)
@@ -115,7 +121,7 @@ class Tracer(Tensor):
     def __getattr__(self, name: str) -> Any:  # Python calls this for a slot that is still empty
         trace = self.link.trace
         if name in ("fill", "partition", "put", "sort"):
-            trace.before_writing(self, by_method=True)
+            trace.before_writing(self, as_numpy=True)
         if name in _ONLY_OF_ARRAYS and trace.may_be_array(self):
             return getattr(self.numpy(), name)
         if name not in Tensor.__slots__:
@@ -275,11 +281,15 @@ class Trace:
         """Whether a slot requires a gradient, if that is known. In a step it changes with time."""
         return None
 
+    def is_array(self, x: Value) -> bool:
+        """Whether x would be no tensor if the function were not being traced."""
+        return False
+
     def may_be_array(self, x: Tracer) -> bool:
         return False
 
-    def before_writing(self, x: Tracer, by_method: bool = False) -> None:
-        """The function is about to change x in place."""
+    def before_writing(self, x: Tracer, as_numpy: bool = False) -> None:
+        """The function is about to change x in place, perhaps in a way that only NumPy knows."""
 
     def overwrite(self, x: Tracer, new: Value) -> Value:
         """The result of `x += ...`. A tensor never changes, so that only rebinds the name."""

@@ -198,3 +198,28 @@ def test_a_name_for_a_gradient_outlives_a_fallback():
 
     with pytest.warns(mg.PlainLoopWarning):
         assert halve() == [1, 2]
+
+
+def test_a_result_has_the_gradient_from_another_result():
+    layer = make()[0]
+
+    def forward(x):
+        ys, state = layer(x)
+        gate = mg.tanh(ys) * mg.random.uniform(ys.shape, float)
+        return (gate * ys).sum() + state.sum(), ys, gate, ys, ys.argmax(-1)
+
+    def gradients(function):
+        mg.manual_seed(0)
+        layer.zero_grad()
+        loss, ys, gate, again, _ = function(X)
+        found = mg.grad(loss, [ys, gate, again], create_graph=True)
+        gate.register_hook(lambda g: 3 * g)
+        (loss + (found[0] ** 2).sum()).backward()
+        return [*(g.numpy() for g in found), *(p.grad for p in layer.parameters())]
+
+    jitted = mg.jit(forward)
+    for _ in range(4):
+        for got, expected in zip(gradients(jitted), gradients(forward), strict=True):
+            assert_allclose(got, expected, rtol=1e-10)
+    (line,) = mg.timelines(jitted(X)[0])
+    assert len(line.values["S"]) == len(X)

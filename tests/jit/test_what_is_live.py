@@ -1,6 +1,8 @@
 """What a function under jit reaches in a roundabout way, or changes in place."""
 
 import argparse
+import dataclasses
+import functools
 
 import numpy as np
 import pytest
@@ -83,6 +85,24 @@ def test_the_attributes_that_it_mentions_of_any_object_stay_live(jitted, monkeyp
     assert results() == {10}
 
 
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    scale: float = 1.0
+
+
+class Options(dict):
+    __getattr__, __setattr__ = dict.__getitem__, dict.__setitem__
+
+
+@pytest.mark.parametrize("make", [Slotted, lambda: Options(scale=1.0), argparse.Namespace])
+def test_a_setting_stays_live_in_any_kind_of_record(make):
+    options = make()
+    jitted = mg.jit(functools.partial(lambda given, x: x * getattr(given, "scale", 1.0), options))
+    assert [jitted(mg.tensor(1.0)).item() for _ in range(4)] == [1] * 4
+    options.scale = 2.0
+    assert jitted(mg.tensor(1.0)).item() == 2
+
+
 def rows_of_a_gradient(w, x):
     (w * x).sum().backward()
     for row in w.grad:
@@ -105,6 +125,20 @@ def column_of_an_argument(w, x):
     (w * x).sum().backward()
 
 
+def mask_of_a_row(w, x):
+    mask = x > 9
+    row = mask[0]
+    row |= x[1] > 0
+    (w * mask).sum().backward()
+
+
+def under_a_view(w, x):
+    y = x + 0
+    turned = y.T
+    y += 1
+    (w * turned).sum().backward()
+
+
 def second_name(w, x):
     y = z = x + 0
     y += 1
@@ -117,6 +151,30 @@ def kept_dtype(w, x):
     (w * y).sum().backward()
 
 
+def copy_in_the_same_dtype(w, x):
+    y = x.astype(float)
+    y /= 255
+    (w * y).sum().backward()
+
+
+def into_out(w, x):
+    y = x - 2
+    np.maximum(y, 0, out=y)
+    (w * y).sum().backward()
+
+
+def clipped_by_hand(w, x):
+    (w * x).sum().backward()
+    w.grad /= np.sqrt(w.grad.ravel() @ w.grad.ravel())
+
+
+def changed_by(function):
+    w, x = mg.tensor(np.ones((2, 2)), True), np.array([[1.0, 2], [3, 4]])
+    for _ in range(3):
+        function(w, x)
+    return w.grad, x
+
+
 @pytest.mark.parametrize(
     "function",
     [
@@ -124,19 +182,20 @@ def kept_dtype(w, x):
         item_of_a_row,
         filled_gradient,
         column_of_an_argument,
-        second_name,
-        kept_dtype,
+        mask_of_a_row,
+        under_a_view,
     ],
 )
-def test_an_array_changes_in_place_as_in_numpy(function):
-    def results(function):
-        w, x = mg.tensor(np.ones((2, 2)), True), np.array([[1.0, 2], [3, 4]])
-        for _ in range(3):
-            function(w, x)
-        return w.grad.tolist(), x.tolist()
-
+def test_a_write_into_shared_memory_falls_back(function):
     with pytest.warns(mg.PlainLoopWarning, match=r"changes an array in place \(.*line \d+"):
-        assert results(mg.jit(function)) == results(function)
+        np.testing.assert_equal(changed_by(mg.jit(function)), changed_by(function))
+
+
+@pytest.mark.parametrize(
+    "function", [second_name, kept_dtype, copy_in_the_same_dtype, into_out, clipped_by_hand]
+)
+def test_a_write_into_a_whole_array_compiles(function):
+    np.testing.assert_allclose(changed_by(mg.jit(function)), changed_by(function), rtol=1e-12)
 
 
 def test_adding_to_a_tensor_only_rebinds_its_name():
