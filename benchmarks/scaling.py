@@ -63,6 +63,7 @@ def memory_over_updates():
 
 
 if __name__ == "__main__":
+    longer_by_hand = ratio(by_hand(10_000), by_hand(1000))  # while little else is in memory
     early, late = memory_over_updates()
     rows = {
         "1,000 steps against 100": ratio(training(1000), training(100)),
@@ -76,7 +77,7 @@ if __name__ == "__main__":
         "`checkpoint` over 1,000 steps, against none": ratio(
             training(1000, checkpoint=True), training(1000)
         ),
-        "a hand-written loop of 10,000 steps, against 1,000": ratio(by_hand(10_000), by_hand(1000)),
+        "a hand-written loop of 10,000 steps, against 1,000": longer_by_hand,
         "memory after 5,000 updates of varying sizes, against 2,500": late / early,
     }
     print("| | ratio |\n| --- | --- |")
