@@ -12,7 +12,7 @@ from minigrad.loops.scan import PlainLoopWarning
 from minigrad.models.export.lowering import Traced
 from minigrad.tensors import Array, Shape, Value, as_tensor
 from minigrad.tracing.program import Program, Spec
-from minigrad.tracing.tracer import CannotTrace, Trace, watch_op
+from minigrad.tracing.tracer import CannotTrace, Trace
 
 SIZES = 3, 8, 240, 2053, 2, 1  # both ends, so that a branch on a size shows
 
@@ -45,13 +45,10 @@ def sampled(trace: Callable[[Array], Traced], x: Array, axes: Sequence[str]) -> 
         outline = _outline(samples[shape][0])
         usual = usual or (shape, outline)
         if outline != usual[1]:
-            # Only the rules of a derivative may leave ops out where an axis is short.
-            if min(shape[:2]) > 2 or (watch_op,) not in (part[:1] for part in outline):
-                raise CannotTrace(
-                    f"it takes other ops for an input of {shape} than of {usual[0]}, as a branch "
-                    "on a size does, or a loop over rows or steps; write a loop with mg.scan"
-                )
-            del samples[shape]
+            raise CannotTrace(
+                f"it takes other ops for an input of {shape} than of {usual[0]}, as a branch on "
+                "a size does, or a loop over rows or steps; write a loop with mg.scan"
+            )
         return True
 
     base, taken = x.shape, []
