@@ -6,7 +6,6 @@ Rows are the batch, so the textbook's W [h, x] reads `hx @ W.T`. Without biases,
 from __future__ import annotations
 
 import contextlib
-import importlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -58,9 +57,11 @@ class Cell(Module):
         return self.step(unflatten(parts, nesting), x)[0]
 
     def _repr_latex_(self) -> str | None:
-        """In a notebook, a cell shows its equations. Only then is the layer above loaded."""
+        """In a notebook, a cell shows its equations."""
+        from minigrad import viz  # the one import from a layer above, which pyproject.toml allows
+
         with contextlib.suppress(ValueError, NotImplementedError):
-            return str(importlib.import_module("minigrad.viz").equations(self)._repr_latex_())
+            return viz.equations(self)._repr_latex_()
         return None
 
     def torch_state(self) -> dict[str, Array]:

@@ -19,7 +19,7 @@ from minigrad.tracing.program import Program, lazy
 from minigrad.tracing.rerolling import reroll
 from minigrad.tracing.rewriting import pruned
 from minigrad.tracing.scans import with_saved_values
-from minigrad.tracing.stages import stages_of
+from minigrad.tracing.stages import depths_of, stages_of
 from minigrad.tracing.tracer import gradients_op
 
 
@@ -53,7 +53,8 @@ class Compiled:
         self.is_whole, self.count = count is not None, len(program.outputs[:count])
         tracked = tracked_slots(program, [program.inputs[i] for i in needs_grad])
         self.tracked = [slot in tracked for slot in program.outputs[:count]]
-        self.stages = stages_of(program, self.count, tracked) if self.is_whole else []
+        is_staged = self.is_whole and any(depths_of(program, self.count, tracked))
+        self.stages = stages_of(program, self.count, needs_grad) if is_staged else []
         # A program that takes a derivative itself is seldom differentiated again.
         learns = any(each.op is gradients_op for each in program.instructions)
         self.saves = saves and any(self.tracked) and not (learns or self.stages)
@@ -83,23 +84,25 @@ class Compiled:
         if not (shown or any(self.tracked)):
             return [*map(wrap, results[: self.count])]
         if self.stages:
-            return self._in_stages(inputs, values, results)
+            return self.in_stages(inputs, values, results)
         node = Node(call_op, inputs, values, {"function": self}, results, self.needs_grad)
         return [wrap(results[i], flag, node, i) for i, flag in enumerate(self.tracked)]
 
-    def _in_stages(
-        self, inputs: Sequence[Value], values: Sequence[Value], results: tuple[Array, ...]
+    def in_stages(
+        self, inputs: Sequence[Value], values: Sequence[Value], results: Sequence[Array] = ()
     ) -> list[Tensor]:
+        """Each stage runs now. If its results are given, it only runs for a backward pass."""
         made: dict[int, Tensor] = {}
         token = object()
         for program, earlier, own in self.stages:
             needs_grad = (*self.needs_grad, *range(len(inputs), len(program.inputs)))
-            stage = compiled(program, needs_grad, 0, self.precision, len(own), False)
+            stage = compiled(program, needs_grad, 0, self.precision, len(own), not results)
             given = [*inputs, *(made[i] for i in earlier)]
-            arrays = [*values, *(results[i] for i in earlier)]
+            arrays = [*values, *(made[i]._value for i in earlier)]
+            result = tuple(results[i] for i in own) if results else stage.kernel(arrays)
             settings = {"function": stage, "part": Part(token, self.program, own)}
-            node = Node(call_op, given, arrays, settings, (*(results[i] for i in own),), needs_grad)
-            made |= {i: wrap(results[i], self.tracked[i], node, n) for n, i in enumerate(own)}
+            node = Node(call_op, given, arrays, settings, result, needs_grad)
+            made |= {i: wrap(result[n], self.tracked[i], node, n) for n, i in enumerate(own)}
         return [made[i] for i in range(self.count)]
 
     def _flags(self, positions: Sequence[int]) -> tuple[bool, ...]:

@@ -28,7 +28,10 @@ from minigrad.tracing.program import Instruction, Program, Spec
 from minigrad.tracing.requests import differentiate
 from minigrad.tracing.rewriting import pruned
 from minigrad.tracing.rows import without_lengths
+from minigrad.tracing.stages import depths_of
 from minigrad.tracing.tracer import Direct, Trace, Tracer, gradients_op, watch_op
+
+MOST_STAGES = 6  # of results that are computed from one another; each has a backward to compile
 
 
 def _assign(leaf: Tensor, values: Value) -> Tensor:
@@ -112,9 +115,13 @@ class EffectsTrace(Trace):
 
     def unreturnable(self) -> str | None:
         """A result's graph can only lead to the weights as they were before the call."""
+        program, count = self.program(), len(self.outputs)
         new = {slots[-1] for leaf, slots in self.slots.items() if leaf.tracked}
-        if self._grad and not new.isdisjoint(reached(self.program(), self.outputs)):
+        if self._grad and not new.isdisjoint(reached(program, self.outputs)):
             return "it returns what it computed from updated weights; compute that under no_grad"
+        tracked = tracked_slots(program, self.sources() if self._grad else ())
+        if max(depths_of(program, count, tracked), default=0) >= MOST_STAGES:
+            return "it returns a long row of tensors, each computed from the last; mg.stack them"
         return None
 
     def pure(self) -> tuple[Program, Effects]:

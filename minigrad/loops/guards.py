@@ -11,21 +11,24 @@ import dataclasses
 import dis
 import types
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Set
 from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 import numpy as np
 
-from minigrad.loops.arguments import Source, items_of, leaves, same
+from minigrad.loops.arguments import Source, same
 from minigrad.loops.snapshot import contents, home_of, is_the_users, names_in
 from minigrad.modes import traced
 from minigrad.tensors import Changes, Tensor, Watched
 
 T = TypeVar("T")
 MOST_ITEMS = 256  # in a list or a dict whose items are live too; a longer one is data
+MOST_PARTS = 1024  # and in all, however they are nested
 MOST_BYTES = 4096  # likewise, in an array
 ABSENT = object()
+_BY_ANY_NAME = {"vars", "getattr", "asdict", "astuple", "__dict__"}  # these reach any attribute
 
 Write = tuple[weakref.ref[Watched], str, Any]  # an object, an attribute's name, and its value
 
@@ -87,7 +90,7 @@ class Guards:
 
     def __init__(self, roots: Iterable[Any]) -> None:
         self.functions: set[types.FunctionType] = set()
-        self.names: set[str] = set()  # those that their code mentions
+        self.names = {"__getattr__", "__getitem__"}  # and those that their code mentions
         self.objects: dict[int, Any] = {}  # the user's plain ones, of which those names are live
         self.defaults: list[Any] = []
         self.cells: dict[int, tuple[types.CellType, Any]] = {}
@@ -113,25 +116,26 @@ class Guards:
             self._follow(value)
 
     def _follow(self, value: Any) -> None:
-        for x in leaves(value) if _is_small(value) else ():
+        for x in _parts(value):
             function = python_function(x)
             if function and function not in self.functions and is_the_users(function.__globals__):
                 self._add(function)
             if type(x) is types.MethodType:
                 self._follow(x.__self__)
             elif type(x) is partial:
-                self._follow((x.args, x.keywords))
+                self._watch(x, "arguments", partial(tuple, (x.args, x.keywords)))
             elif id(x) not in self.objects and _is_plain(x):
                 self.objects[id(x)] = x
                 self._watch_object(x, {*self.names})
 
     def _watch_object(self, thing: Any, names: Set[str]) -> None:
         classes = thing.__mro__ if isinstance(thing, type) else type(thing).__mro__
-        own = thing if isinstance(thing, dict) else getattr(thing, "__dict__", {})
+        own = getattr(thing, "__dict__", {})
         namespaces = [(c, vars(c)) for c in classes if is_the_users(home_of(c))]
         for owner, namespace in (thing, own), *namespaces:
             self._watch(owner, "how many", namespace.__len__)
-            for name in sorted(names & namespace.keys()):
+            is_any = owner is thing and not _BY_ANY_NAME.isdisjoint(names) and _items(namespace)
+            for name in [*namespace] if is_any else sorted(names & namespace.keys()):
                 if type(namespace[name]) is types.MemberDescriptorType:  # one of its __slots__
                     self._watch(thing, name, partial(getattr, thing, name, None))
                 else:
@@ -168,9 +172,7 @@ class Guards:
 
     def reach(self, x: Tensor) -> bool:
         """Whether the function may have come by x in one of these ways."""
-        return any(
-            leaf is x for value in self.values() if _is_small(value) for leaf in leaves(value)
-        )
+        return any(part is x for value in self.values() for part in _parts(value))
 
     def hold(self) -> bool:
         """Whether the attributes are the same. They cannot change unless `Changes` counts it."""
@@ -184,8 +186,9 @@ class Guards:
             source.expect(f"{source.name(contents)}({source.name(cell)})", value)
         for read, value in self.variables.values():
             source.expect(f"{source.name(read)}()", value)
-        for value in {id(x): x for x in self.values() + self.defaults if _is_small(x)}.values():
-            _expect_contents(source, value)
+        parts = (part for value in self.values() + self.defaults for part in _parts(value))
+        for part in {id(part): part for part in parts}.values():
+            _expect_contents(source, part)
 
 
 def _attribute(own: dict[str, Any], name: str) -> Any:
@@ -200,11 +203,25 @@ def _facts(x: Tensor) -> Any:
     return x.shape, x.dtype, x.tracked, bool(x.leaf_notes and x.leaf_notes.hooks)
 
 
-def _is_small(x: Any, depth: int = 3) -> bool:
-    if not isinstance(x, tuple | list | dict):
-        return True
-    fits = depth > 0 and len(x) <= MOST_ITEMS
-    return fits and all(_is_small(item, depth - 1) for _, item in items_of(x) or ())
+def _items(x: Any) -> list[Any] | None:
+    """What a container holds, unless that is so much as to be data."""
+    if not isinstance(x, tuple | list | dict | set | deque) or len(x) > MOST_ITEMS:
+        return None
+    return [*x, *x.values()] if isinstance(x, dict) else [*x]
+
+
+def _parts(x: Any) -> list[Any]:
+    """x and what is in it, the nearest first."""
+    found = [x]
+    for part in found:
+        if len(found) < MOST_PARTS:
+            found += _items(part) or ()
+    return found
+
+
+def _still_holds(x: Any, old: list[Any]) -> bool:
+    new = _items(x)
+    return new is not None and len(new) == len(old) and all(map(same, new, old))
 
 
 def _is_plain(x: Any) -> bool:
@@ -213,15 +230,17 @@ def _is_plain(x: Any) -> bool:
         return is_the_users(vars(x))
     kind = x if isinstance(x, type) else type(x)
     is_record = kind.__name__.endswith("Namespace") or dataclasses.is_dataclass(kind)
-    is_own = is_record or isinstance(x, dict) or is_the_users(home_of(kind))
+    is_own = is_record or is_the_users(home_of(kind))
     return is_own and not isinstance(x, Watched)
 
 
 def _expect_contents(source: Source, x: Any) -> None:
     if type(x) is np.ndarray and x.flags.writeable and x.nbytes <= MOST_BYTES:
         source.refuse(f"{source.name(x)}.tobytes() != {source.name(x.tobytes())}")
-    elif type(x) in (list, dict):
+    elif (items := _items(x)) is None or isinstance(x, tuple):
+        return
+    elif type(x) in (list, dict):  # written out, since every layer has a list of cells
         for variable, item in source.expect_items(source.name(x), x):
             source.expect(variable, item)
-    for _, item in items_of(x) or ():
-        _expect_contents(source, item)
+    else:
+        source.refuse(f"not {source.name(partial(_still_holds, x, items))}()")

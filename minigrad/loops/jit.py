@@ -120,7 +120,7 @@ class Jit:
         if len(self.misses) - len({*self.misses}) > MOST_RETRACES:
             self._give_up(
                 f"{self._subject()} runs as plain Python, because a number or an object that it "
-                "uses is new on every call; pass a number that changes as np.array(number)"
+                "uses is new on every call; pass that as an argument, a number as np.array(number)"
             )
         return not self.impure
 

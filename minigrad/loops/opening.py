@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -34,6 +35,7 @@ class Opened:
         self._calls: dict[object, list[Value]] = {}  # the outputs of each program that was run
         self._rewriter = rewriter
         self._recorded = history(outputs)
+        self._picks = _changing_picks(self._recorded)
         self._starts: list[int] = []  # for each of those, the serial from which its twins count
         for node in self._recorded:
             self._starts.append(next(serials))
@@ -66,6 +68,11 @@ class Opened:
                     self._calls[call] = program(*given, rewriter=self._rewriter)
             if call in self._calls:
                 return [self._calls[call][i] for i in own]
+        if node in self._picks:  # as an input, the integer may change from step to step
+            items = zip(ops.numpy_key(node.settings["key"]), self._picks[node])
+            key = tuple(np.array(k) if changes else k for k, changes in items)
+            with switched("named", []):
+                return [inputs[0][key]]
         settings = self._moved(node.settings) if node.op is loop_end else node.settings
         twin = Node(node.op, inputs, node.values, settings, node.result, node.needs_grad)
         return outputs_of(twin)
@@ -87,6 +94,22 @@ class Opened:
             "given": [*map(self.twin, facts["given"])],
             "records": [*map(moved, facts["records"])],
         }
+
+
+def _changing_picks(nodes: list[Node]) -> dict[Node, list[bool]]:
+    """Those like `p[target]`, with a new p and a new integer each time; and which items change."""
+    picks = [node for node in nodes if node.op is ops.index_op and len(node.inputs) == 1]
+    uses = Counter(node.inputs[0].key for node in picks)
+    alike: dict[Hashable, list[Node]] = defaultdict(list)
+    for node in picks:
+        if (x := node.inputs[0]).node and uses[x.key] == 1:
+            pattern = (int if type(k) is int else k for k in node.settings["key"])
+            alike[x.node.op, x.shape, *pattern].append(node)
+    found: dict[Node, list[bool]] = {}
+    for group in alike.values():
+        changes = [len({*items}) > 1 for items in zip(*(node.settings["key"] for node in group))]
+        found |= dict.fromkeys(group if len(group) > 2 and any(changes) else (), changes)
+    return found
 
 
 def serial_of(node: Node) -> int:

@@ -205,6 +205,8 @@ class Replay(Plain):
         if self.draws:
             arrays.append(random.advance(self.draws))
         try:
+            if self.compiled.stages and not self.has_effects:
+                return self.build(self.compiled.in_stages(*self._inputs(arrays, data)))
             bound = self.bound
             if bound is None or bound.version != Changes.values:
                 bound = self.bound = self._bind(arrays)
@@ -213,18 +215,26 @@ class Replay(Plain):
             random.advance(-self.draws)
             return AGAIN
         if self.has_graph:
-            made = [*map(wrap, arrays[len(data) :])]
-            values = [*map(_value, data), *arrays[len(data) :], *bound.values]
-            tensors = self.compiled.outputs([*data, *made, *self.constants], values, results)
+            tensors = self.compiled.outputs(*self._inputs(arrays, data, bound.values), results)
         else:
             tensors = [*map(wrap, results[: self.compiled.count])]
         if self.has_effects:
             self._commit(results[self.compiled.count :], bound)
         return self.build(tensors)
 
+    def _closed_values(self) -> list[Value]:
+        return [x if type(x) in NUMBERS else x._value for x in self.constants]
+
+    def _inputs(
+        self, arrays: list[Array], data: list[Tensor], closed: list[Value] | None = None
+    ) -> tuple[list[Value], list[Value]]:
+        """The program's, as a node holds them: the tensors, and their values."""
+        more = arrays[len(data) :]
+        values = [*map(_value, data), *more, *(closed or self._closed_values())]
+        return [*data, *map(wrap, more), *self.constants], values
+
     def _bind(self, arrays: list[Array]) -> Bound:
-        version, kernel = Changes.values, self.compiled.kernel
-        values = [x if type(x) in NUMBERS else x._value for x in self.constants]
+        version, kernel, values = Changes.values, self.compiled.kernel, self._closed_values()
         dense, call = kernel.arrays_of(values, len(arrays)), kernel.current()
         return Bound(version, values, dense, call, call.set_up(arrays + dense, [*arrays, *values]))
 

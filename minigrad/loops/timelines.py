@@ -16,7 +16,7 @@ from minigrad.loops.finding import loops_in
 from minigrad.loops.loop import Irregular, Loop
 from minigrad.loops.opening import Opened
 from minigrad.loops.sweeps import Gradients, gradient_of, route_from, shares, sweep
-from minigrad.tensors import Array, Tensor, Value
+from minigrad.tensors import Array, Shape, Tensor, Value
 from minigrad.tracing.plain_loop import StepRecord
 
 
@@ -94,27 +94,42 @@ class Timeline:
         """∂S_t/∂S_k for each row, (B, n, n), where S_t is the state `name` after t steps.
 
         It follows every path, through the other states too. Element [b, i, j] is how S_t[b, i]
-        moves with S_k[b, j]. A state that is a single vector has no rows, and gives (n, n).
+        moves with S_k[b, j]. A single vector, flat or as a column, has no rows, and gives (n, n).
         """
         if name not in self.states:
             raise KeyError(f"no state is named {name!r}; the states are {self.states}")
         if not 0 <= k <= t <= self.steps:
             raise ValueError(f"expected 0 <= k <= t <= {self.steps}, got k={k} and t={t}")
-        part, records = self.states.index(name), self._records
-        carried = [*(record.carried[part] for record in records), self._loop.final[part]]
-        end, lengths = carried[t], self.lengths
-        if k == 0 and carried[0] is None:
+        part = self.states.index(name)
+        if k == 0 and self._records[0].carried[part] is None:
             raise ValueError(
                 f"this loop's first {name} is not on record by itself; start from k=1, or give "
                 "each state its own first tensor, made with requires_grad=True"
             )
-        batch = end.shape[:1] if end.ndim > 1 or lengths is not None else ()
-        rows, n = math.prod(batch), math.prod(end.shape[len(batch) :])
+        state, batch = self._loop.final[part], self._batch(part)
+        rows, n = math.prod(batch), math.prod(state.shape[len(batch) :])
         if k == t:
-            return np.tile(np.eye(n, dtype=end.dtype), (*batch, 1, 1))
+            return np.tile(np.eye(n, dtype=state.dtype), (*batch, 1, 1))
+        pull, jacobian = self._pullback(part, k, t), np.zeros((rows, n, n), state.dtype)
+        for group in _independent_rows(pull, rows, n):
+            for i, unit in enumerate(np.eye(n)):
+                jacobian[group, i] = pull(np.outer(group, unit))[group]
+        return jacobian.reshape(*batch, n, n)
 
+    def _batch(self, part: int) -> Shape:
+        """A state's axis of rows. A vector has none, nor has a column whose items mix."""
+        shape = self._loop.final[part].shape
+        if self.lengths is None and shape[1:] == (1,):
+            last_step = self._pullback(part, self.steps - 1, self.steps)
+            return shape[:1] if len(_independent_rows(last_step, *shape)) == 1 else ()
+        return shape[:1] if len(shape) > 1 or self.lengths is not None else ()
+
+    def _pullback(self, part: int, k: int, t: int) -> Callable[[Array], Array]:
+        """From a gradient at S_t to that at S_k, both as (rows, n)."""
+        records, lengths = self._records, self.lengths
+        carried = [*(record.carried[part] for record in records), self._loop.final[part]]
         # S_k is the value as its step made it, except in the rows that skipped that step.
-        made = records[k - 1].new_state[part] if k else carried[0]
+        made, end = records[k - 1].new_state[part] if k else carried[0], carried[t]
         ran = True if lengths is None else (records[k - 1].time < lengths)[:, None]
         nodes = history([end], since=records[max(k - 1, 0)].since)
         route, _ = route_from([made, carried[k]], nodes)
@@ -122,13 +137,9 @@ class Timeline:
         def pull(seed: Array) -> Array:
             found = sweep(route, [(end, seed.astype(end.dtype).reshape(end.shape))])
             at_made, at_carried = gradient_of(made, found), gradient_of(carried[k], found)
-            return np.where(ran, at_made.reshape(rows, n), at_carried.reshape(rows, n))
+            return np.where(ran, at_made.reshape(seed.shape), at_carried.reshape(seed.shape))
 
-        jacobian = np.zeros((rows, n, n), end.dtype)
-        for group in _independent_rows(pull, rows, n):
-            for i, unit in enumerate(np.eye(n)):
-                jacobian[group, i] = pull(np.outer(group, unit))[group]
-        return jacobian.reshape(*batch, n, n)
+        return pull
 
     @cached_property
     def _tensors(self) -> dict[str, dict[int, Tensor]]:

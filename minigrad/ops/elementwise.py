@@ -172,7 +172,7 @@ def astype(x: Value, dtype: DTypeLike) -> Tensor:
     if dtype.kind not in "biuf":
         raise TypeError(f"a tensor holds real numbers or booleans, not {dtype}; use .numpy() first")
     dtype = dtype if dtype.isnative else np.dtype(dtype.type)
-    return x if getattr(x, "dtype", None) is dtype else astype_op(x, dtype=dtype)
+    return x if hasattr(x, "dtype") and x.dtype == dtype else astype_op(x, dtype=dtype)
 
 
 def as_float(x: Value) -> Value:

@@ -32,9 +32,7 @@ _last = _Share()
 def synchronize(model: Any) -> None:
     """Give a module, or an optimizer, the `state_dict` that it has on rank 0."""
     if size() > 1:
-        arrays = broadcast(model.state_dict())
-        # An unpickled dtype is equal to NumPy's own but not the same, which a trace would notice.
-        model.load_state_dict({key: a.view(a.dtype.type) for key, a in arrays.items()})
+        model.load_state_dict(broadcast(model.state_dict()))
 
 
 def share(batch_size: int) -> slice:

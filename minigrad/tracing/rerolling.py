@@ -35,7 +35,7 @@ def reroll(program: Program, same: Mapping[int, int] | None = None) -> Program:
     `same` maps the slots of inputs to that of one that is known to hold an equal value. Those are
     read as one constant, instead of being stacked.
     """
-    found = runs(program, same or {}, lambda r: r.steps >= (FEWEST if r.scan.states else MANY))
+    found = runs(program, same or {}, _is_worth_rolling)
     if not found:
         return program
     specs = program.specs_of(program.inputs)
@@ -48,6 +48,10 @@ def reroll(program: Program, same: Mapping[int, int] | None = None) -> Program:
             kept.append(each)
             read.update(each.inputs)
     return replace(rolled, instructions=tuple(reversed(kept)))
+
+
+def _is_worth_rolling(run: Run) -> bool:
+    return bool(run.scan.step.outputs) and run.steps >= (FEWEST if run.scan.states else MANY)
 
 
 class Slice(NamedTuple):

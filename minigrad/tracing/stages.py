@@ -5,10 +5,16 @@
 As one node in a graph, f's results would be siblings, and the sum would have no gradient at h.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from minigrad.tracing.derivatives import tracked_slots
 from minigrad.tracing.program import Program
+from minigrad.tracing.requests import differentiate
+from minigrad.tracing.rewriting import pruned
+from minigrad.tracing.rows import without_lengths
+from minigrad.tracing.tracer import gradients_op
 
 
 class Stage(NamedTuple):
@@ -19,26 +25,35 @@ class Stage(NamedTuple):
     own: list[int]
 
 
-def stages_of(program: Program, count: int, tracked: set[int]) -> list[Stage]:
-    """For the first `count` outputs. There are none if no gradient can pass from one to another."""
-    results = program.outputs[:count]
-    cuts = tracked.intersection(results).difference(program.inputs)
-    depths = dict.fromkeys(program.inputs, 0)  # how many results lie on the way to each slot
+def depths_of(program: Program, count: int, tracked: set[int]) -> list[int]:
+    """For each of the first `count` outputs, how many others a gradient may pass on its way."""
+    cuts = tracked.intersection(program.outputs[:count]).difference(program.inputs)
+    depths = dict.fromkeys(program.inputs, 0)
     for each in program.instructions:
         depth = max((depths[slot] + (slot in cuts) for slot in each.inputs), default=0)
         depths.update({slot: depth * (slot in tracked) for slot in each.outputs})
+    return [depths[slot] for slot in program.outputs[:count]]
 
-    levels, stages = sorted({depths[slot] for slot in results}), []
-    for level in levels if len(levels) > 1 else ():
-        earlier = sorted(results.index(slot) for slot in cuts if depths[slot] < level)
-        own = [i for i, slot in enumerate(results) if depths[slot] == level]
+
+def stages_of(program: Program, count: int, needs_grad: Sequence[int]) -> list[Stage]:
+    """For the first `count` outputs, if the inputs at these positions require gradients."""
+    program = pruned(replace(program, outputs=program.outputs[:count]))
+    if any(each.op is gradients_op for each in program.instructions):  # it would find its way cut
+        program = differentiate(without_lengths(program))
+    tracked = tracked_slots(program, [program.inputs[i] for i in needs_grad])
+    depths, cuts = depths_of(program, count, tracked), tracked.difference(program.inputs)
+    stages: list[Stage] = []
+    for level in sorted({*depths}):
+        earlier = [i for i, y in enumerate(program.outputs) if depths[i] < level and y in cuts]
+        earlier = sorted({program.outputs.index(program.outputs[i]) for i in earlier})
+        own = [i for i in range(count) if depths[i] == level]
         stages.append(Stage(_given(program, earlier, own), earlier, own))
     return stages
 
 
 def _given(program: Program, earlier: list[int], own: list[int]) -> Program:
     new = {program.outputs[i]: slot for slot, i in enumerate(earlier, len(program.specs))}
-    return replace(
+    cut = replace(
         program,
         specs=(*program.specs, *program.specs_of([*new])),
         inputs=(*program.inputs, *new.values()),
@@ -48,3 +63,4 @@ def _given(program: Program, earlier: list[int], own: list[int]) -> Program:
         ),
         outputs=tuple(program.outputs[i] for i in own),
     )
+    return pruned(cut)

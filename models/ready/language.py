@@ -189,8 +189,8 @@ class LanguageModel(ReadyModel):
         heat = np.float32(min(max(temperature, 1e-30), 1e30)) if temperature else None
         layers = type(self.embedding), type(self.head), self.recurrent.is_built_in()
         write = _compiled_write if layers == (Embedding, Linear, True) else LanguageModel._write
-        drawn = write(self, given, np.array([steps]), heat, top_k).numpy()[len(ids) - 1 : steps, 0]
-        tokens = [*map(self.vocabulary.tokens.__getitem__, drawn.tolist())]
+        drawn = write(self, given, np.array([steps]), heat, top_k and int(top_k)).numpy()
+        tokens = [self.vocabulary.tokens[i] for i in drawn[len(ids) - 1 : steps, 0].tolist()]
         return "".join(tokens) if self.facts["characters"] else tokens
 
     def _write(self, tokens: Value, lengths: Value, temperature: Value, top_k: int | None) -> Value:

@@ -338,3 +338,10 @@ def test_mistakes_are_explained():
     ]:
         with pytest.raises(error, match=words):
             mistake()
+
+
+def test_the_jacobian_of_a_column_is_that_of_a_vector(either_loop):
+    W = mg.tensor([[0.0, 2.0], [3.0, 0.0]], requires_grad=True)
+    (line,) = mg.timelines(mg.scan(lambda h, _: (W @ h, None), np.ones((2, 1)), steps=5)[0])
+    for k in range(5):
+        assert_allclose(line.jacobian("state", k, 4), np.linalg.matrix_power(W.numpy(), 4 - k))

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import sys
 import tracemalloc
 import weakref
@@ -223,3 +224,37 @@ def test_a_result_has_the_gradient_from_another_result():
             assert_allclose(got, expected, rtol=1e-10)
     (line,) = mg.timelines(jitted(X)[0])
     assert len(line.values["S"]) == len(X)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_result_may_lie_on_the_way_of_a_derivative(create_graph):
+    def penalized(w, x):
+        loss = (w * x) ** 2
+        return loss + w * mg.grad(loss, x, create_graph=create_graph) ** 2, loss
+
+    def gradients(function):
+        w, x = mg.tensor(2.0, True), mg.tensor(3.0, True)
+        total, loss = function(w, x)
+        return [g.item() for g in mg.grad(total, [w, x, loss])]
+
+    assert_allclose(gradients(mg.jit(penalized)), gradients(penalized))
+
+
+def test_each_state_in_a_long_list_has_its_gradient():
+    w = mg.tensor(0.5, True)
+
+    @mg.jit
+    def halved(xs):
+        return [*itertools.accumulate(xs, lambda h, x: w * h + x, initial=w * 1)]
+
+    with pytest.warns(mg.PlainLoopWarning, match="mg.stack them"):
+        states = halved(np.ones(20))
+    assert [g.item() for g in mg.grad(states[-1], states)] == [0.5**n for n in range(21)][::-1]
+
+
+def test_a_loop_whose_results_nothing_reads():
+    @mg.jit
+    def first(xs):
+        return [mg.tanh(x) * 2 for x in xs] and xs[0]
+
+    assert first(mg.tensor(np.ones(40))).item() == 1

@@ -1,6 +1,7 @@
 """What a function under jit reaches in a roundabout way, or changes in place."""
 
 import argparse
+import collections
 import dataclasses
 import functools
 
@@ -100,6 +101,41 @@ def test_a_setting_stays_live_in_any_kind_of_record(make):
     jitted = mg.jit(functools.partial(lambda given, x: x * getattr(given, "scale", 1.0), options))
     assert [jitted(mg.tensor(1.0)).item() for _ in range(4)] == [1] * 4
     options.scale = 2.0
+    assert jitted(mg.tensor(1.0)).item() == 2
+
+
+class Forwarding:
+    def __init__(self, values):
+        self.values = values
+
+    def __getattr__(self, name):
+        return self.values[name]
+
+
+HOLDERS = {
+    "beside a long list": lambda d: (d.update(words=[0] * 999), lambda x: x * d["k"]),
+    "nested": lambda d: (far := {"a": [{"b": [d]}]}, lambda x: x * far["a"][0]["b"][0]["k"]),
+    "forwarded": lambda d: (options := Forwarding(d), lambda x: x * options.k),
+    "all at once": lambda d: (None, lambda x: x * sum(d.values())),
+}
+
+
+@pytest.mark.parametrize("kind", [dict, collections.OrderedDict])
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_a_setting_stays_live_in_any_dict(kind, holder):
+    jitted = mg.jit(HOLDERS[holder](settings := kind(k=1.0))[1])
+    assert [jitted(mg.tensor(1.0)).item() for _ in range(4)] == [1] * 4
+    settings["k"] = 2.0
+    assert jitted(mg.tensor(1.0)).item() == 2
+
+
+def test_so_does_one_in_a_set_or_under_a_computed_name():
+    options, frozen = argparse.Namespace(w_kl=1.0), set()
+    jitted = mg.jit(lambda x, term="kl": x * getattr(options, f"w_{term}") * len(frozen))
+    assert [jitted(mg.tensor(1.0)).item() for _ in range(4)] == [0] * 4
+    frozen.add("encoder")
+    assert jitted(mg.tensor(1.0)).item() == 1
+    options.w_kl = 2.0
     assert jitted(mg.tensor(1.0)).item() == 2
 
 

@@ -375,3 +375,18 @@ def test_the_gallery_has_todays_equations():
     with mg.eager():
         page = making["gallery_page"](making["gallery"]())
     assert (ROOT / "docs/gallery.md").read_text("utf-8") == page, "run docs/make_pictures.py"
+
+
+@pytest.mark.parametrize(
+    ("loss_of", "output"),
+    [(mg.cross_entropy, "V h_t"), (lambda z, y: -mg.log(mg.softmax(z)[y]), "softmax(V h_t)")],
+)
+def test_a_character_rnn_by_hand(loss_of, output):
+    U, W, V = (mg.tensor(np.eye(5) / (i + 1), True, name=name) for i, name in enumerate("UWV"))
+    h, loss = np.zeros(5), 0
+    for x, y in itertools.pairwise([0, 3, 1, 4, 2, 2]):
+        h = mg.tanh(U @ mg.one_hot(x, 5) + W @ h).named("h")
+        loss += loss_of(V @ h, y)
+    assert str(viz.equations(loss)) == f"h_t = tanh(U x_t + W h_{{t−1}})\no_t = {output}"
+    (line,) = mg.timelines(loss)
+    np.testing.assert_allclose(line.terms(V).sum(0), mg.grad(loss, V).numpy())

@@ -59,7 +59,7 @@ class Derivation:
 
     def __init__(self, scan: ScanSpec, operands: Sequence[Value], gradients: bool) -> None:
         for i in reversed(range(scan.states)):
-            if rest := _without_total(scan, i):
+            if rest := _without_total(scan, i, operands):
                 scan, operands = rest, [*operands[:i], *operands[i + 1 :]]
         self.scan, self.letters = scan, dict[Term, Symbol]()
         self._name_step(operands)
@@ -202,13 +202,15 @@ def _wishes(scan: ScanSpec, operands: Sequence[Value]) -> dict[int, Wish]:
     return wishes
 
 
-def _without_total(scan: ScanSpec, i: int) -> ScanSpec | None:
+def _without_total(scan: ScanSpec, i: int, operands: Sequence[Value]) -> ScanSpec | None:
     """If state i only adds up a loss over steps and rows, the scan that outputs what it summed."""
     step = scan.step
     old, new = step.inputs[i], step.outputs[i]
     if step.specs[old].shape or old in step.outputs or not is_total(step, old, new):
         return None
+    constants = scan.given([*zip(step.inputs, operands)])[2]
     scalars, summed = {new}, list[int]()
+    scalars.update(slot for slot, x in constants if not (np.ndim(x) or as_tensor(x).tracked))
     for each in reversed(step.instructions):
         if not scalars.isdisjoint(each.outputs):
             floats = [x for x in each.inputs if step.specs[x].kind == "f" and x != old]
