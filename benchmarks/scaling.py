@@ -40,9 +40,9 @@ def by_hand(steps):
     cell, xs = RNNCell(8, 32), mg.tensor(rng.standard_normal((steps, 1, 8), np.float32))
 
     def job():
-        state = None
+        state = cell.initial_state(1)
         for x in xs:
-            state = cell(x, state)
+            state, _ = cell.step(state, x)
         state.sum().backward()
 
     return job

@@ -13,9 +13,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 import minigrad as mg
+from minigrad.loops.jit import trusted
 from minigrad.loops.nesting import flatten, unflatten
 from minigrad.models import pytorch
 from minigrad.models.module import Module, check_sizes, uniform
+from minigrad.modes import mode
 from minigrad.random import generator
 from minigrad.tensors import Array, Tensor, Value, as_tensor
 
@@ -42,6 +44,11 @@ class Cell(Module):
 
     def forward(self, x: Value, state: Any = None) -> Any:
         """The state after one step, as PyTorch's cells return it."""
+        if mode.named is not None or not is_built_in(self):  # a plain loop collects the names
+            return self._forward(x, state)
+        return _compiled_forward(self, x if type(x) is np.ndarray else as_tensor(x), state)
+
+    def _forward(self, x: Value, state: Any) -> Any:
         x = as_tensor(x)
         floats = (leaf for _, leaf in self.named_tensors() if leaf.dtype.kind == "f")
         for weight in (self.parameters() or [*floats])[:1]:  # all may be frozen
@@ -74,6 +81,14 @@ class Cell(Module):
             pytorch.cell_from_torch(self, arrays, prefix)
         else:
             super().load_torch_state(arrays, prefix)
+
+
+_compiled_forward = trusted(Cell._forward)
+
+
+def is_built_in(cell: Cell) -> bool:
+    """Only minigrad's own cells are known to be pure, and need not be traced on every call."""
+    return type(cell) in (RNNCell, LSTMCell, GRUCell) and "step" not in vars(cell)
 
 
 class RNNCell(Cell):

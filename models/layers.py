@@ -70,6 +70,8 @@ class LayerNorm(Module):
         dtype: DTypeLike = np.float32,
     ) -> None:
         check_sizes(size=size)
+        if elementwise_affine not in (True, False):
+            raise TypeError(f"elementwise_affine is {elementwise_affine!r}; is dtype= missing?")
         self.size, self.eps = size, float(eps)
         self.weight = mg.tensor(np.ones(size), True, dtype) if elementwise_affine else None
         self.bias = mg.tensor(np.zeros(size), True, dtype) if elementwise_affine and bias else None

@@ -13,7 +13,7 @@ from minigrad.loops.body import Step
 from minigrad.loops.jit import trusted
 from minigrad.loops.nesting import Nesting, describe, flatten, unflatten
 from minigrad.models import pytorch
-from minigrad.models.cells import Cell, GRUCell, LSTMCell, RNNCell
+from minigrad.models.cells import Cell, GRUCell, LSTMCell, RNNCell, is_built_in
 from minigrad.models.layers import Dropout, dropout_mask, features
 from minigrad.models.module import Module, check_probabilities, check_sizes
 from minigrad.models.recurrent_dropout import with_mask
@@ -105,12 +105,8 @@ class Recurrent(Module):
             width = getattr(cell, "output_size", self.hidden_size)
         return int(width) * self.directions
 
-    def is_built_in(self) -> bool:
-        """Only minigrad's own cells are known to be pure, and need not be traced on every call."""
-        return all(type(cell) in _BUILT_IN and "step" not in vars(cell) for cell in self.cells)
-
     def forward(self, x: Value, state: Any = None, lengths: Value = None) -> tuple[Tensor, Any]:
-        if not self.is_built_in():
+        if not all(map(is_built_in, self.cells)):
             return self._forward(x, state, lengths)
         x = x if type(x) in (np.ndarray, tuple) else as_tensor(x)
         return _compiled_forward(self, x, state, None if lengths is None else as_tensor(lengths))
@@ -186,7 +182,6 @@ class Recurrent(Module):
         pytorch.from_torch(self.cells, self.directions, arrays, prefix)
 
 
-_BUILT_IN = RNNCell, LSTMCell, GRUCell
 _compiled_forward = trusted(Recurrent._forward)
 
 

@@ -13,12 +13,14 @@ import numpy as np
 import minigrad as mg
 from minigrad.loops.jit import trusted
 from minigrad.loops.nesting import flatten, unflatten
+from minigrad.models.cells import is_built_in
 from minigrad.models.layers import Embedding, Linear
 from minigrad.models.module import check_sizes
 from minigrad.models.ready.encoding import Vocabulary, padded, rounded_up
 from minigrad.models.ready.model import ReadyModel
 from minigrad.models.ready.options import CellKind
 from minigrad.models.ready.reading import check_dates, items
+from minigrad.models.ready.sampling import sample
 from minigrad.models.ready.training import Batch, FitOptions, Task
 from minigrad.models.recurrent import initial_state_of
 from minigrad.tensors import Array, Value
@@ -187,8 +189,9 @@ class LanguageModel(ReadyModel):
         given = np.full((rounded_up(steps + 64), 1), -1)  # so that a few programs serve all lengths
         given[: len(ids), 0] = ids
         heat = np.float32(min(max(temperature, 1e-30), 1e30)) if temperature else None
-        layers = type(self.embedding), type(self.head), self.recurrent.is_built_in()
-        write = _compiled_write if layers == (Embedding, Linear, True) else LanguageModel._write
+        is_pure = (type(self.embedding), type(self.head)) == (Embedding, Linear)
+        is_pure &= all(map(is_built_in, self.recurrent.cells))
+        write = _compiled_write if is_pure else LanguageModel._write
         drawn = write(self, given, np.array([steps]), heat, top_k and int(top_k)).numpy()
         tokens = [self.vocabulary.tokens[i] for i in drawn[len(ids) - 1 : steps, 0].tolist()]
         return "".join(tokens) if self.facts["characters"] else tokens
@@ -201,7 +204,7 @@ class LanguageModel(ReadyModel):
             y = self.embedding(mg.where(given < 0, token, given))
             for i, cell in enumerate(self.recurrent.cells):
                 states[i], y = cell.step(states[i], y)
-            token = _drawn(self.head(y), temperature, top_k)
+            token = sample(self.head(y), temperature, top_k)
             return (token, *states), token
 
         with self._predicting():
@@ -220,28 +223,6 @@ class LanguageModel(ReadyModel):
 
 
 _compiled_write = trusted(LanguageModel._write)
-
-
-def _drawn(logits: Value, temperature: Value, top_k: int | None) -> Value:
-    """A token for each row, from softmax(logits / temperature), or with None the likeliest."""
-    if temperature is None:
-        return mg.argmax(logits, -1)
-    if top_k is not None:
-        least = _kth_largest(logits.astype(float), min(top_k, logits.shape[-1]))
-        logits = mg.where(logits < least, -np.inf, logits)
-    return mg.random.categorical((logits - logits.max(-1, keepdims=True)) * (1 / temperature))
-
-
-def _kth_largest(x: Value, k: int) -> Value:
-    """Of each row, or a hair less. Bisection needs no sort, and takes as long for any k."""
-
-    def halve(bounds: tuple[Value, Value], _: None) -> tuple[tuple[Value, Value], None]:
-        low, high = bounds
-        middle = (low + high) / 2
-        enough = (x >= middle).sum(-1, keepdims=True) >= k
-        return (mg.where(enough, middle, low), mg.where(enough, high, middle)), None
-
-    return mg.scan(halve, (x.min(-1, keepdims=True), x.max(-1, keepdims=True)), steps=32)[0][0]
 
 
 def _listed(text: Text) -> Text:

@@ -37,6 +37,7 @@ SYNONYMS = {
     "learning_rate": "lr",
     "random_state": "seed (or mg.manual_seed)",
     "verbose": "progress",
+    "batch_first": "a list of sequences, each (steps, features)",
     "hidden": "hidden_size",
     "units": "hidden_size",
     "layers": "num_layers",

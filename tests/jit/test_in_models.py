@@ -169,3 +169,18 @@ def test_a_tuple_of_inputs_in_windows():
     layer, x = Recurrent(Timed, 2, 3), (np.ones((4, 3, 2)), np.arange(12.0).reshape(4, 3))
     windows = [y for _, y in truncated_bptt(layer, x, 2)]
     assert_allclose(mg.concat(windows).numpy(), layer(x)[0].numpy())
+
+
+@pytest.mark.parametrize("kind", [mg.models.RNNCell, mg.models.LSTMCell, mg.models.GRUCell])
+def test_a_loop_over_a_built_in_cell_has_a_gradient_at_every_state(kind):
+    cell = kind(3, 4, dtype=float)
+
+    def gradients():
+        state, parts = None, []
+        for x in np.random.default_rng(0).normal(size=(6, 2, 3)):
+            state = cell(x, state)
+            parts += state if type(state) is tuple else [state]
+        return mg.grad((parts[-2] ** 2).sum() + parts[-1].sum(), parts + cell.parameters())
+
+    for got, expected in zip(gradients(), mg.eager()(gradients)(), strict=True):
+        np.testing.assert_allclose(got.numpy(), expected.numpy(), rtol=1e-10, atol=1e-15)
