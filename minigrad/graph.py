@@ -112,7 +112,7 @@ class Op:
         several = type(result) is tuple
         result = result if several else np.asarray(result)
         # Figures and timelines follow all of a loop, even where no gradient does.
-        if tracked or mode.named is not None or (several and mode.grad):
+        if tracked or ((several or mode.named is not None) and (mode.grad or mode.probing)):
             node = Node(self, inputs, values, settings, result, needs_grad if mode.grad else ())
             return node.outputs(tracked)
         return tuple(map(wrap, result)) if several else wrap(result)

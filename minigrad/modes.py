@@ -28,6 +28,7 @@ class Mode(threading.local):
     precision: str | None = None  # of products, if it is not their operands'
     step: int | None = None  # the step that the plain loop is at
     named: list[tuple[str, Any]] | None = None  # what that step has named so far
+    probing = False  # that step leaves nodes even under no_grad, to show whether it mixes rows
     trace: Trace | None = None
 
 

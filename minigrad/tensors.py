@@ -6,7 +6,7 @@ import math
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -369,7 +369,11 @@ _new = object.__new__
 
 
 def as_tensor(data: Value) -> Tensor:
-    return data if isinstance(data, Tensor) else wrap(to_array(data))
+    if not isinstance(data, Tensor):
+        return wrap(to_array(data))
+    if type(data) is Tensor or (twin := traced("as_tensor", data)) is NotImplemented:
+        return data
+    return cast(Tensor, twin)
 
 
 def to_array(data: Value, dtype: DTypeLike | None = None) -> Array:

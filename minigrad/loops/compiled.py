@@ -55,6 +55,9 @@ class Compiled:
         self.tracked = [slot in tracked for slot in program.outputs[:count]]
         is_staged = self.is_whole and any(depths_of(program, self.count, tracked))
         self.stages = stages_of(program, self.count, needs_grad) if is_staged else []
+        # A tensor that is returned as it came stays the same one: by result, which input that is.
+        sources = {program.inputs[i]: i for i in needs_grad if self.is_whole}
+        self.passed = {n: sources[y] for n, y in enumerate(program.outputs[:count]) if y in sources}
         # A program that takes a derivative itself is seldom differentiated again.
         learns = any(each.op is gradients_op for each in program.instructions)
         self.saves = saves and any(self.tracked) and not (learns or self.stages)
@@ -86,7 +89,10 @@ class Compiled:
         if self.stages:
             return self.in_stages(inputs, values, results)
         node = Node(call_op, inputs, values, {"function": self}, results, self.needs_grad)
-        return [wrap(results[i], flag, node, i) for i, flag in enumerate(self.tracked)]
+        made = [wrap(results[i], flag, node, i) for i, flag in enumerate(self.tracked)]
+        for n, i in self.passed.items():
+            made[n] = inputs[i]
+        return made
 
     def in_stages(
         self, inputs: Sequence[Value], values: Sequence[Value], results: Sequence[Array] = ()
@@ -94,8 +100,7 @@ class Compiled:
         """Each stage runs now. If its results are given, it only runs for a backward pass."""
         made: dict[int, Tensor] = {}
         token = object()
-        for program, earlier, own in self.stages:
-            needs_grad = (*self.needs_grad, *range(len(inputs), len(program.inputs)))
+        for program, needs_grad, earlier, own in self.stages:
             stage = compiled(program, needs_grad, 0, self.precision, len(own), not results)
             given = [*inputs, *(made[i] for i in earlier)]
             arrays = [*values, *(made[i]._value for i in earlier)]
@@ -103,7 +108,7 @@ class Compiled:
             settings = {"function": stage, "part": Part(token, self.program, own)}
             node = Node(call_op, given, arrays, settings, result, needs_grad)
             made |= {i: wrap(result[n], self.tracked[i], node, n) for n, i in enumerate(own)}
-        return [made[i] for i in range(self.count)]
+        return [inputs[self.passed[n]] if n in self.passed else made[n] for n in range(self.count)]
 
     def _flags(self, positions: Sequence[int]) -> tuple[bool, ...]:
         return tuple(map({*positions}.__contains__, range(len(self.program.inputs))))

@@ -49,6 +49,11 @@ get_grad_op = Direct("get_grad", lambda leaf: wrap(leaf.grad.copy()), lambda lea
 set_grad_op = Direct("set_grad", _set_grad, lambda *_: ())
 
 
+def _gives_tensors(op: Op) -> bool:
+    """Whether it does so for arrays too, as a scan and a derivative do."""
+    return op is ops.detach or isinstance(op, Direct)
+
+
 class ArrayArgument(Tensor):
     """A copy of an array that a traced call is given. The function gets a tracer for it."""
 
@@ -88,6 +93,9 @@ class EffectsTrace(Trace):
         self.unwritten: list[Write] = []  # and what those were
         self.arrays: dict[int, Value] = {}  # the caller's own, by slot
         self.array_slots: set[int] = set()  # all that would be no tensors without jit
+        # By id, the tracers of such slots that stand for tensors made from them.
+        self.twins: weakref.WeakValueDictionary[int, Tracer] = weakref.WeakValueDictionary()
+        self.in_place = False  # whether one that is no gradient has been changed
         self.bases: dict[int, int] = {}  # for each view among those, whose memory it shows
         self.views: weakref.WeakValueDictionary[int, Tracer] = weakref.WeakValueDictionary()
 
@@ -158,7 +166,7 @@ class EffectsTrace(Trace):
             self.abandon("it uses detect_anomaly()")
             return op(*inputs, **settings)
         made = super().record(op, inputs, settings)
-        if self.obstacle is None and op is not ops.detach and all(map(self.is_array, inputs)):
+        if self.obstacle is None and not _gives_tensors(op) and all(map(self.is_array, inputs)):
             is_view = op.kind is Kind.VIEW or (op is ops.index_op and len(inputs) == 1)
             for y in made if type(made) is tuple else [made]:
                 self.array_slots.add(slot := self.slot_of(y))
@@ -169,8 +177,14 @@ class EffectsTrace(Trace):
 
     def is_array(self, x: Value) -> bool:
         if type(x) is Tracer:
-            return x.link.trace is self and x.slot in self.array_slots
+            return x.link.trace is self and x.slot in self.array_slots and id(x) not in self.twins
         return not isinstance(x, Tensor)
+
+    def as_tensor(self, x: Tracer) -> Any:
+        if not self.is_array(x):
+            return NotImplemented
+        twin = Tracer(x.link, x.slot, x.spec)
+        return self.twins.setdefault(id(twin), twin)
 
     def abandon(self, obstacle: str) -> dict[int, Value]:
         """A name for a gradient goes on showing what is done to that array."""
@@ -191,7 +205,7 @@ class EffectsTrace(Trace):
     def overwrite(self, x: Tracer, new: Value) -> Value:
         leaves = [leaf for leaf, slot in (self.old_grads | self.grads).items() if slot == x.slot]
         is_array = self.is_array(x) and (x.shape or x.slot in self.arrays)  # and no NumPy scalar
-        if isinstance(new, Tensor) and not (leaves or is_array):
+        if id(x) in self.twins or (isinstance(new, Tensor) and not (leaves or is_array)):
             return new
         fits = new.shape == x.shape and np.can_cast(new.dtype, x.dtype, "same_kind")
         self.before_writing(x, as_numpy=not fits)
@@ -200,7 +214,7 @@ class EffectsTrace(Trace):
             self.arrays[x.slot][...] = new
         elif leaves:
             leaves[0].grad = new
-        elif self.obstacle is None and not self.is_array(new):
+        elif self.obstacle is None and new.tracked:
             return new
         if self.obstacle is not None:
             gradient = leaves[0].stored_grad if leaves else None
@@ -210,7 +224,8 @@ class EffectsTrace(Trace):
             self.shared[x.slot] = x
             self.array_slots.add(x.slot)
         else:
-            x.slot = self.slot_of(ops.astype(new, x.dtype))
+            x.slot, self.in_place = self.slot_of(ops.identity(ops.astype(new, x.dtype))), True
+            self.array_slots.add(x.slot)
         return x
 
     def is_source(self, x: Tensor) -> bool:

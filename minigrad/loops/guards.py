@@ -9,23 +9,25 @@ from __future__ import annotations
 
 import dataclasses
 import dis
+import operator
 import types
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Set
-from functools import lru_cache, partial
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable
+from functools import lru_cache, partial, reduce
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from minigrad.loops.arguments import Source, same
-from minigrad.loops.snapshot import contents, home_of, is_the_users, names_in
+from minigrad.loops.arguments import Source, is_data, is_value, same
+from minigrad.loops.snapshot import attributes_of, contents, home_of, is_the_users
 from minigrad.modes import traced
 from minigrad.tensors import Changes, Tensor, Watched
 
 T = TypeVar("T")
 MOST_ITEMS = 256  # in a list or a dict whose items are live too; a longer one is data
 MOST_PARTS = 1024  # and in all, however they are nested
+MOST_OBJECTS = 100
 MOST_BYTES = 4096  # likewise, in an array
 ABSENT = object()
 _BY_ANY_NAME = {"vars", "getattr", "asdict", "astuple", "__dict__"}  # these reach any attribute
@@ -52,10 +54,6 @@ def watching_attributes(run: Callable[[], T]) -> T:
             del Watched.__getattribute__
 
 
-def attributes_of(thing: Watched | None) -> dict[str, Any]:
-    return {} if thing is None else object.__getattribute__(thing, "__dict__")
-
-
 def set_attributes(writes: list[Write]) -> None:
     for owner, name, value in writes:
         own = attributes_of(owner())
@@ -79,10 +77,29 @@ def python_function(function: Any) -> types.FunctionType | None:
     return method if isinstance(method, types.FunctionType) else None
 
 
+class Mentions(NamedTuple):
+    """The names in some code, by how it uses them."""
+
+    globals: frozenset[str] = frozenset()
+    attributes: frozenset[str] = frozenset()
+    methods: frozenset[str] = frozenset()
+
+    def __or__(self, other: Mentions) -> Mentions:
+        return Mentions(*map(frozenset.union, self, other))
+
+
 @lru_cache(maxsize=256)
-def _globals_used(code: types.CodeType) -> set[str]:
-    own = {each.argval for each in dis.get_instructions(code) if "GLOBAL" in each.opname}
-    return own.union(*(_globals_used(c) for c in code.co_consts if type(c) is types.CodeType))
+def _mentions(code: types.CodeType) -> Mentions:
+    names: dict[str, set[str]] = {kind: set() for kind in Mentions._fields}
+    for each in dis.get_instructions(code):
+        if "GLOBAL" in each.opname:
+            names["globals"].add(each.argval)
+        elif each.opname == "LOAD_METHOD" or ("_ATTR" in each.opname and "NULL" in each.argrepr):
+            names["methods"].add(each.argval)
+        elif "_ATTR" in each.opname:
+            names["attributes"].add(each.argval)
+    inner = (_mentions(part) for part in code.co_consts if type(part) is types.CodeType)
+    return reduce(operator.or_, inner, Mentions(*map(frozenset, names.values())))
 
 
 class Guards:
@@ -90,7 +107,7 @@ class Guards:
 
     def __init__(self, roots: Iterable[Any]) -> None:
         self.functions: set[types.FunctionType] = set()
-        self.names = {"__getattr__", "__getitem__"}  # and those that their code mentions
+        self.names = Mentions(methods=frozenset({"__getattr__", "__getitem__"}))  # in their code
         self.objects: dict[int, Any] = {}  # the user's plain ones, of which those names are live
         self.defaults: list[Any] = []
         self.cells: dict[int, tuple[types.CellType, Any]] = {}
@@ -104,12 +121,12 @@ class Guards:
 
     def _add(self, function: types.FunctionType) -> None:
         self.functions.add(function)
-        self.names |= (names := names_in(function.__code__))
+        self.names |= (names := _mentions(function.__code__))
         for thing in [*self.objects.values()]:
             self._watch_object(thing, names)
         for cell in function.__closure__ or ():
             self._follow(self.cells.setdefault(id(cell), (cell, contents(cell)))[1])
-        for name in sorted(_globals_used(function.__code__) & function.__globals__.keys()):
+        for name in sorted(names.globals & function.__globals__.keys()):
             self._watch(function.__globals__, name, partial(function.__globals__.get, name))
         for value in *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values():
             self.defaults.append(value)
@@ -124,21 +141,24 @@ class Guards:
                 self._follow(x.__self__)
             elif type(x) is partial:
                 self._watch(x, "arguments", partial(tuple, (x.args, x.keywords)))
-            elif id(x) not in self.objects and _is_plain(x):
+            elif len(self.objects) < MOST_OBJECTS and id(x) not in self.objects and _is_plain(x):
                 self.objects[id(x)] = x
-                self._watch_object(x, {*self.names})
+                self._watch_object(x, self.names)
 
-    def _watch_object(self, thing: Any, names: Set[str]) -> None:
+    def _watch_object(self, thing: Any, names: Mentions) -> None:
         classes = thing.__mro__ if isinstance(thing, type) else type(thing).__mro__
-        own = getattr(thing, "__dict__", {})
-        namespaces = [(c, vars(c)) for c in classes if is_the_users(home_of(c))]
-        for owner, namespace in (thing, own), *namespaces:
-            self._watch(owner, "how many", namespace.__len__)
-            is_any = owner is thing and not _BY_ANY_NAME.isdisjoint(names) and _items(namespace)
-            for name in [*namespace] if is_any else sorted(names & namespace.keys()):
-                if type(namespace[name]) is types.MemberDescriptorType:  # one of its __slots__
-                    self._watch(thing, name, partial(getattr, thing, name, None))
-                else:
+        reads_any = not _BY_ANY_NAME.isdisjoint(names.globals | names.attributes | names.methods)
+        for owner in thing, *(each for each in classes if is_the_users(home_of(each))):
+            namespace = attributes_of(owner)
+            is_open = reads_any and owner is thing and len(namespace) <= MOST_ITEMS
+            self._watch(owner, "an object's set of attributes", namespace.__len__)
+            for name, value in [*namespace.items()]:
+                is_read = name in names.attributes
+                is_called = name in names.methods and not (is_value(value) or is_data(value))
+                if type(value) is types.MemberDescriptorType:  # one of its __slots__
+                    if reads_any or is_read or is_called:
+                        self._watch(thing, name, partial(getattr, thing, name, None))
+                elif is_open or is_read or is_called:
                     self._watch(owner, name, partial(namespace.get, name))
 
     def _watch(self, owner: Any, name: str, read: Callable[[], Any]) -> None:
@@ -173,6 +193,11 @@ class Guards:
     def reach(self, x: Tensor) -> bool:
         """Whether the function may have come by x in one of these ways."""
         return any(part is x for value in self.values() for part in _parts(value))
+
+    def changed(self) -> str | None:
+        """The name of a variable or an attribute that is no longer what it was."""
+        names = (name for (_, name), (read, old) in self.variables.items() if not same(read(), old))
+        return next(names, None) or next((a[1] for a in self.attributes if _has_changed(*a)), None)
 
     def hold(self) -> bool:
         """Whether the attributes are the same. They cannot change unless `Changes` counts it."""

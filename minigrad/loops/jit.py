@@ -18,7 +18,7 @@ from minigrad.loops.replay import AGAIN, Call, Plain, Replay, Slot
 from minigrad.loops.scan import can_compile, warn
 from minigrad.loops.snapshot import side_effect_of
 from minigrad.modes import mode
-from minigrad.tensors import Tensor, Watched
+from minigrad.tensors import Tensor, Watched, as_tensor
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -74,6 +74,7 @@ class Jit:
         self.misses: list[Hashable] = []  # the shapes of the traces since a call was last served
         self.shapes: set[Hashable] = set()  # the first few
         self.calls: collections.Counter[Hashable] = collections.Counter()  # of the others
+        self.is_tensor: list[bool] | None = None  # each part of a result, if tensors do for arrays
         self.traces = 0
         self.impure = False
 
@@ -99,30 +100,43 @@ class Jit:
         if known is not None and known.audited:
             self.last, self.misses = known, []
             return known.call(arguments, options)
+        shapes = tuple(signature(x) for x in leaves((arguments, options)) if is_data(x))
         if not can_compile():
             self.impure = True
-        elif self.trusted or self._should_trace(arguments, options):
+        elif self._is_rare(shapes):
+            return self._call_on_tensors(arguments, options)
+        elif self._is_restless(shapes):
+            culprit = key in self.known and self.known[key][0].guards.changed()
+            self._give_up(
+                f"{self._subject()} runs as plain Python, because "
+                f"{culprit or 'a number or an object that it uses'} is new on every call; "
+                "pass that as an argument, a number as np.array(number)"
+            )
+        else:
             return self._trace(key, arguments, options, known)
         return self.function(*arguments, **options)
 
-    def _should_trace(self, *given: Any) -> bool:
-        """Not while these shapes are rare, nor if traces are hardly ever used again."""
-        shapes = tuple(signature(x) for x in leaves(given) if is_data(x))
+    def _is_rare(self, shapes: Hashable) -> bool:
+        """Whether a trace for these shapes is not yet worth its time."""
         if len(self.shapes) < FEW_SHAPES:
             self.shapes.add(shapes)
-        if shapes not in self.shapes:
-            if len(self.calls) > MOST_SIGNATURES:
-                self.calls.clear()
-            self.calls[shapes] += 1
-            if self.calls[shapes] < WORTH_TRACING:
-                return False
-        self.misses.append(shapes)
-        if len(self.misses) - len({*self.misses}) > MOST_RETRACES:
-            self._give_up(
-                f"{self._subject()} runs as plain Python, because a number or an object that it "
-                "uses is new on every call; pass that as an argument, a number as np.array(number)"
-            )
-        return not self.impure
+        if self.trusted or self.is_tensor is None or shapes in self.shapes:
+            return False
+        if len(self.calls) > MOST_SIGNATURES:
+            self.calls.clear()
+        self.calls[shapes] += 1
+        return self.calls[shapes] < WORTH_TRACING
+
+    def _call_on_tensors(self, *given: Any) -> Any:
+        """Call the function as plain Python, with tensors wherever a trace has them."""
+        arguments, options = mapped(lambda x: as_tensor(x) if is_data(x) else x, given)
+        flags, result = iter(self.is_tensor or ()), self.function(*arguments, **options)
+        return mapped(lambda x: as_tensor(x) if next(flags, False) and x is not None else x, result)
+
+    def _is_restless(self, shapes: Hashable) -> bool:
+        if not self.trusted:
+            self.misses.append(shapes)
+        return len(self.misses) - len({*self.misses}) > MOST_RETRACES
 
     def _trace(self, key: Hashable, arguments: Any, options: Any, earlier: Any) -> Any:
         """Make one call, which ends as a native one or else as plain Python."""
@@ -169,6 +183,7 @@ class Jit:
                 *(signature(x) for x in leaves(call[:2]) if is_value(x) and not is_data(x)),
             )
             replay = Replay(self.function, call, trace, results[0], self._pinned(outline, call))
+            self.is_tensor = None if trace.in_place else [x is Slot for x in leaves(results[0])]
             self.audited.update([outline] if earlier else [])
             replay.audited = self.trusted or outline in self.audited
             if (result := replay.run(*replay.data_of(call))) is not AGAIN:

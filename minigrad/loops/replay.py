@@ -106,7 +106,8 @@ class Replay(Plain):
         super().__init__(function, call, trace.guards)
         self.traced, self.writes = trace.program(), trace.writes
         program, self.effects = trace.pure()
-        data = [*dict.fromkeys(call.data)]
+        data, outputs = [*dict.fromkeys(call.data)], [*dict.fromkeys(trace.outputs)]
+        program = replace(program, outputs=(*outputs, *program.outputs[len(trace.outputs) :]))
         own, count = len(data), len(trace.constants)
         self.constants = trace.closed()
         order = program.inputs[:own] + program.inputs[count:] + program.inputs[own:count]
@@ -125,14 +126,14 @@ class Replay(Plain):
         self.cut = [x.tracked and i not in needs_grad for i, x in enumerate(data)]
         learns = any(each.op is gradients_op for each in program.instructions)
         stable = len(inputs) if self.effects.assigned else first
-        self.compiled = compiled(program, needs_grad, stable, trace.precision, len(trace.outputs))
+        self.compiled = compiled(program, needs_grad, stable, trace.precision, len(outputs))
         self.has_graph = any(self.compiled.tracked)
         places = {id(x): i for i, x in enumerate(self.constants)}
         self.places = [places.get(id(x)) for x in self.effects.assigned]
         self.has_effects = any(self.effects[2:]) or bool(self.writes)
         self._write_match(call, learns, pinned)
 
-        source, results = Source("results"), map(trace.outputs.index, trace.outputs)
+        source, results = Source("results"), map(outputs.index, trace.outputs)
 
         def leaf(x: Any) -> str:
             if x is Slot:

@@ -90,7 +90,7 @@ def _trace_and_run(
         warn(f"this step runs as the plain Python loop, because {obstacle}")
         return loop.run(body)
     finally:
-        mode.named = named
+        mode.named, mode.probing = named, False
 
     step, draws = _pure(trace.program(), len(specs))
     if draws:

@@ -157,7 +157,8 @@ class Snapshot:
                     pair for pair in [*vars(thing).items()] if _is_native(type(pair[1]))
                 ]
         else:
-            name, attributes = _DRAWS if issubclass(kind, _GENERATORS) else name, _attributes(thing)
+            name = _DRAWS if issubclass(kind, _GENERATORS) else name
+            attributes = attributes_of(thing)
             own = name is not _DRAWS and bool(attributes) and is_the_users(home_of(kind))
             state = _state(thing)  # first, because it gives a generator a link to its frame
             parts = [part for part in gc.get_referents(thing) if part is not attributes]
@@ -214,9 +215,9 @@ def _is_operator(name: str) -> bool:
     return name[:2] == "__" and name not in ("__init__", "__annotations__", "__slotnames__")
 
 
-def _attributes(thing: Any) -> Mapping[str, Any]:
+def attributes_of(thing: Any) -> dict[str, Any]:
     try:
-        attributes: Mapping[str, Any] = object.__getattribute__(thing, "__dict__")
+        attributes: dict[str, Any] = object.__getattribute__(thing, "__dict__")
     except AttributeError:
         return {}
     return attributes

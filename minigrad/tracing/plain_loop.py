@@ -86,12 +86,13 @@ class PlainLoop:
             live = self.time < self.lengths
             state = restarted(live, state, self.first) if self.rows_are_apart else state
         self.record = StepRecord(self.time, next(serials), self.state, state, x)
-        mode.named = self.record.named if mode.grad else None
+        mode.named = self.record.named
+        mode.probing = mode.grad and self.lengths is not None and not self.records
         return [*state, *x]
 
     def leave(self, results: Sequence[Tensor]) -> None:
         """Take in what the step returned."""
-        count = len(self.state)
+        count, mode.probing = len(self.state), False
         self.record.new_state, self.record.y = results[:count], results[count:]
         if mode.grad:
             self.records.append(self.record)
@@ -102,7 +103,7 @@ class PlainLoop:
 
     def run(self, step: FlatStep) -> Sequence[Tensor]:
         """The final states, then the outputs stacked in the order of time."""
-        with switched("step", None), switched("named", None):
+        with switched("step", None), switched("named", None), switched("probing", False):
             while len(self.ys) < self.steps:
                 mode.step = self.time
                 self.leave(step(*self.enter()))

@@ -21,6 +21,7 @@ class Stage(NamedTuple):
     """After the whole's inputs, `program` takes the results `earlier`, and gives those in `own`."""
 
     program: Program
+    needs_grad: tuple[int, ...]
     earlier: list[int]
     own: list[int]
 
@@ -47,7 +48,10 @@ def stages_of(program: Program, count: int, needs_grad: Sequence[int]) -> list[S
         earlier = [i for i, y in enumerate(program.outputs) if depths[i] < level and y in cuts]
         earlier = sorted({program.outputs.index(program.outputs[i]) for i in earlier})
         own = [i for i in range(count) if depths[i] == level]
-        stages.append(Stage(_given(program, earlier, own), earlier, own))
+        cut = _given(program, earlier, own)
+        sources = (*needs_grad, *range(len(program.inputs), len(cut.inputs)))
+        read = tuple(i for i in sources if cut.inputs[i] in cut.slots_read)
+        stages.append(Stage(cut, read, earlier, own))
     return stages
 
 

@@ -285,6 +285,9 @@ class Trace:
         """Whether x would be no tensor if the function were not being traced."""
         return False
 
+    def as_tensor(self, x: Tracer) -> Any:
+        return NotImplemented
+
     def may_be_array(self, x: Tracer) -> bool:
         return False
 

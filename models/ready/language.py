@@ -20,7 +20,7 @@ from minigrad.models.ready.encoding import Vocabulary, padded, rounded_up
 from minigrad.models.ready.model import ReadyModel
 from minigrad.models.ready.options import CellKind
 from minigrad.models.ready.reading import check_dates, items
-from minigrad.models.ready.sampling import sample
+from minigrad.models.ready.sampling import continuation
 from minigrad.models.ready.training import Batch, FitOptions, Task
 from minigrad.models.recurrent import initial_state_of
 from minigrad.tensors import Array, Value
@@ -189,27 +189,17 @@ class LanguageModel(ReadyModel):
         given = np.full((rounded_up(steps + 64), 1), -1)  # so that a few programs serve all lengths
         given[: len(ids), 0] = ids
         heat = np.float32(min(max(temperature, 1e-30), 1e30)) if temperature else None
-        is_pure = (type(self.embedding), type(self.head)) == (Embedding, Linear)
-        is_pure &= all(map(is_built_in, self.recurrent.cells))
-        write = _compiled_write if is_pure else LanguageModel._write
-        drawn = write(self, given, np.array([steps]), heat, top_k and int(top_k)).numpy()
+        drawn = self._write(given, np.array([steps]), heat, top_k and int(top_k)).numpy()
         tokens = [self.vocabulary.tokens[i] for i in drawn[len(ids) - 1 : steps, 0].tolist()]
         return "".join(tokens) if self.facts["characters"] else tokens
 
-    def _write(self, tokens: Value, lengths: Value, temperature: Value, top_k: int | None) -> Value:
-        """Read each token, or where it is −1 the last one drawn, and draw the next."""
-
-        def step(state: Any, given: Value) -> tuple[Any, Value]:
-            token, *states = state
-            y = self.embedding(mg.where(given < 0, token, given))
-            for i, cell in enumerate(self.recurrent.cells):
-                states[i], y = cell.step(states[i], y)
-            token = sample(self.head(y), temperature, top_k)
-            return (token, *states), token
-
+    def _write(self, *given: Value) -> Value:
+        layers = self.embedding, self.recurrent, self.head
+        is_pure = (type(self.embedding), type(self.head)) == (Embedding, Linear)
+        if is_pure and all(map(is_built_in, self.recurrent.cells)):  # nor have they a training mode
+            return _compiled_continuation(*layers, *given)
         with self._predicting():
-            state = np.zeros(1, int), *(unflatten(*each) for each in self._initial_states(1))
-            return mg.scan(step, state, tokens, lengths=lengths)[1]
+            return continuation(*layers, *given)
 
     def _prompt(self, prompt: Text) -> Array:
         ids = self._encode(prompt)
@@ -222,7 +212,7 @@ class LanguageModel(ReadyModel):
         return self.vocabulary.encode(_listed(text))
 
 
-_compiled_write = trusted(LanguageModel._write)
+_compiled_continuation = trusted(continuation)
 
 
 def _listed(text: Text) -> Text:

@@ -258,3 +258,29 @@ def test_a_loop_whose_results_nothing_reads():
         return [mg.tanh(x) * 2 for x in xs] and xs[0]
 
     assert first(mg.tensor(np.ones(40))).item() == 1
+
+
+def test_a_tensor_that_is_returned_twice_or_as_it_came_is_one_tensor():
+    x = mg.tensor([0.5, 1.0], True)
+    given, h, again = mg.jit(lambda x: (x, *[mg.tanh(x)] * 2))(x)
+    assert given is x and again is h
+    slope = mg.grad(h.sum(), x, create_graph=True)
+    assert_allclose(mg.grad(slope.sum(), h).numpy(), -2 * h.numpy())
+
+
+def test_an_early_result_outlives_an_update_of_a_later_ones_weight():
+    x, critic = mg.tensor([0.5, 1.0], True), mg.tensor([1.0, 1.0], True)
+    fake, _ = mg.jit(lambda x: (h := mg.tanh(x), h @ critic))(x)
+    critic.assign(np.zeros(2))
+    fake.sum().backward()
+    assert_allclose(x.grad, 1 - fake.numpy() ** 2)
+
+
+def test_a_model_that_has_generated_is_freed():
+    model = mg.models.LanguageModel(hidden_size=4, window=4).fit("ab" * 50, steps=2, progress=False)
+    assert len(model.generate("a", 5, top_k=np.int64(2))) == 5
+    weight = weakref.ref(model.head.weight)
+    del model
+    gc.collect()
+    gc.collect()  # the first drops the trace, which held the weight
+    assert weight() is None

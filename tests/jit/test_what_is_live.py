@@ -246,13 +246,50 @@ def test_adding_to_a_tensor_only_rebinds_its_name():
     assert [each.tolist() for each in both(np.ones(2))] == [[2, 3], [1, 2]]
 
 
+def test_what_a_scan_a_gradient_or_a_layer_makes_of_an_array_is_a_tensor():
+    def doubled(x):
+        made = [
+            mg.grad(lambda z: (z * z).sum(), x),
+            mg.scan(lambda h, u: (h + u, h + u), x[0], x)[1],
+            mg.models.Dropout(0.0)(x),
+        ]
+        for each in made:
+            each *= 2
+        return [*made, mg.tensor(x)]
+
+    for got, expected in zip(mg.jit(doubled)(np.ones(2)), doubled(np.ones(2)), strict=True):
+        assert got.tolist() == expected.tolist()
+
+
+def test_a_counter_may_share_its_name_with_a_method_that_is_called():
+    w = mg.tensor(1.0, True)
+    state = argparse.Namespace(optimizer=mg.optim.SGD([w], lr=1.0))
+
+    @mg.jit
+    def update():
+        w.grad = np.ones(())
+        state.optimizer.step()
+
+    for state.step in range(2 * jit.MOST_RETRACES):
+        update()
+    assert w.item() == 1 - 2 * jit.MOST_RETRACES
+
+
+def test_a_setting_that_keeps_changing_is_named():
+    options = argparse.Namespace()
+    scaled = mg.jit(lambda x: x * options.beta)
+    with pytest.warns(mg.PlainLoopWarning, match="because beta is new on every call"):
+        for options.beta in range(2 * jit.MOST_RETRACES):
+            assert scaled(mg.tensor(1.0)).item() == options.beta
+
+
 def test_among_many_shapes_only_those_that_recur_are_traced(monkeypatch):
     traced, real = [], jit.Jit._trace
     monkeypatch.setattr(jit.Jit, "_trace", lambda *given: traced.append(1) or real(*given))
-    total = mg.jit(lambda x: (x * x).sum())
+    total = mg.jit(lambda x: x.relu().sum())
     for size in range(1, 100):
-        assert total(mg.tensor(np.ones(size))).item() == size
+        assert total(np.ones(size)).numpy() == size
     assert len(traced) == jit.FEW_SHAPES
     for _ in range(2 * jit.WORTH_TRACING):
-        assert total(mg.tensor(np.ones(99))).item() == 99
+        assert total(np.ones(99)).item() == 99
     assert len(traced) == jit.FEW_SHAPES + 2  # a trace, and its audit
