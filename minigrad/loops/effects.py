@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minigrad import ops
-from minigrad.graph import Kind, Op
+from minigrad.graph import Op
 from minigrad.loops.arguments import is_value, signature
+from minigrad.loops.arrays import Arrays, StartOver
 from minigrad.loops.guards import Guards, Write
 from minigrad.loops.scan import compile_scans
 from minigrad.modes import mode
@@ -49,24 +50,6 @@ get_grad_op = Direct("get_grad", lambda leaf: wrap(leaf.grad.copy()), lambda lea
 set_grad_op = Direct("set_grad", _set_grad, lambda *_: ())
 
 
-def _gives_tensors(op: Op) -> bool:
-    """Whether it does so for arrays too, as a scan and a derivative do."""
-    return op is ops.detach or isinstance(op, Direct)
-
-
-class ArrayArgument(Tensor):
-    """A copy of an array that a traced call is given. The function gets a tracer for it."""
-
-    __slots__ = ()
-
-
-class StartOver(BaseException):
-    """The function writes into an array that may share its memory, as no tracer does.
-
-    None of its effects has taken place, so it can be called afresh, on real arrays.
-    """
-
-
 class Effects(NamedTuple):
     """The leaves whose `.grad` the program takes, and those that must have none; then those whose
     values and gradients it gives, and those whose `.grad` it clears."""
@@ -91,21 +74,15 @@ class EffectsTrace(Trace):
         self.shared: weakref.WeakValueDictionary[int, Tracer] = weakref.WeakValueDictionary()
         self.writes: list[Write] = []  # the attributes that it has set
         self.unwritten: list[Write] = []  # and what those were
-        self.arrays: dict[int, Value] = {}  # the caller's own, by slot
-        self.array_slots: set[int] = set()  # all that would be no tensors without jit
-        # By id, the tracers of such slots that stand for tensors made from them.
-        self.twins: weakref.WeakValueDictionary[int, Tracer] = weakref.WeakValueDictionary()
-        self.in_place = False  # whether one that is no gradient has been changed
-        self.bases: dict[int, int] = {}  # for each view among those, whose memory it shows
-        self.views: weakref.WeakValueDictionary[int, Tracer] = weakref.WeakValueDictionary()
+        self.arrays = Arrays()
 
     def shown(self, given: Value, x: Tensor) -> Value:
         """What the function gets for an argument, of which x is the tensor."""
         if given is x:
             return x
         if isinstance(given, np.ndarray):
-            self.arrays[self.slot_of(x)] = given
-        self.array_slots.add(self.slot_of(x))
+            self.arrays.given[self.slot_of(x)] = given
+        self.arrays.slots.add(self.slot_of(x))
         return Tracer(self._link, self.slot_of(x), Spec.of(x))
 
     def closed(self) -> list[Value]:
@@ -166,25 +143,17 @@ class EffectsTrace(Trace):
             self.abandon("it uses detect_anomaly()")
             return op(*inputs, **settings)
         made = super().record(op, inputs, settings)
-        if self.obstacle is None and not _gives_tensors(op) and all(map(self.is_array, inputs)):
-            is_view = op.kind is Kind.VIEW or (op is ops.index_op and len(inputs) == 1)
-            for y in made if type(made) is tuple else [made]:
-                self.array_slots.add(slot := self.slot_of(y))
-                if is_view:
-                    base = self.slot_of(inputs[0])
-                    self.bases[slot], self.views[slot] = self.bases.get(base, base), y
+        if self.obstacle is None:
+            self.arrays.note(self, op, [*inputs], made)
         return made
 
     def is_array(self, x: Value) -> bool:
-        if type(x) is Tracer:
-            return x.link.trace is self and x.slot in self.array_slots and id(x) not in self.twins
-        return not isinstance(x, Tensor)
+        if type(x) is not Tracer:
+            return not isinstance(x, Tensor)
+        return x.link.trace is self and x.slot in self.arrays.slots and not self.arrays.is_twin(x)
 
     def as_tensor(self, x: Tracer) -> Any:
-        if not self.is_array(x):
-            return NotImplemented
-        twin = Tracer(x.link, x.slot, x.spec)
-        return self.twins.setdefault(id(twin), twin)
+        return self.arrays.twin_of(x) if self.is_array(x) else NotImplemented
 
     def abandon(self, obstacle: str) -> dict[int, Value]:
         """A name for a gradient goes on showing what is done to that array."""
@@ -198,20 +167,19 @@ class EffectsTrace(Trace):
         return not x.tracked
 
     def before_writing(self, x: Tracer, as_numpy: bool = False) -> None:
-        is_shared = any(x.slot in (slot, self.bases[slot]) for slot in self.views)
-        if self.obstacle is None and self.is_array(x) and (as_numpy or is_shared):
+        if self.obstacle is None and self.is_array(x) and (as_numpy or self.arrays.is_shared(x)):
             raise StartOver(f"it changes an array in place{blame.place()}")
 
     def overwrite(self, x: Tracer, new: Value) -> Value:
         leaves = [leaf for leaf, slot in (self.old_grads | self.grads).items() if slot == x.slot]
-        is_array = self.is_array(x) and (x.shape or x.slot in self.arrays)  # and no NumPy scalar
-        if id(x) in self.twins or (isinstance(new, Tensor) and not (leaves or is_array)):
+        is_array = self.is_array(x) and (x.shape or x.slot in self.arrays.given)  # no NumPy scalar
+        if self.arrays.is_twin(x) or (isinstance(new, Tensor) and not (leaves or is_array)):
             return new
         fits = new.shape == x.shape and np.can_cast(new.dtype, x.dtype, "same_kind")
         self.before_writing(x, as_numpy=not fits)
-        if x.slot in self.arrays:
+        if x.slot in self.arrays.given:
             self.abandon("it writes into an array that it is given")
-            self.arrays[x.slot][...] = new
+            self.arrays.given[x.slot][...] = new
         elif leaves:
             leaves[0].grad = new
         elif self.obstacle is None and new.tracked:
@@ -222,10 +190,10 @@ class EffectsTrace(Trace):
         elif leaves:
             x.slot = self.grads[leaves[0]] or 0
             self.shared[x.slot] = x
-            self.array_slots.add(x.slot)
+            self.arrays.slots.add(x.slot)
         else:
-            x.slot, self.in_place = self.slot_of(ops.identity(ops.astype(new, x.dtype))), True
-            self.array_slots.add(x.slot)
+            x.slot, self.arrays.changed = self.slot_of(ops.identity(new.astype(x.dtype))), True
+            self.arrays.slots.add(x.slot)
         return x
 
     def is_source(self, x: Tensor) -> bool:
@@ -258,7 +226,7 @@ class EffectsTrace(Trace):
         slot = self.grads.get(leaf, self.old_grads.get(leaf))
         if slot is None:
             return None
-        self.array_slots.add(slot)
+        self.arrays.slots.add(slot)
         return self.shared.setdefault(slot, Tracer(self._link, slot, self.specs[slot]))
 
     def set_grad(self, leaf: Tensor, gradient: Value) -> Any:

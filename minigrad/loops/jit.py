@@ -12,7 +12,8 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 
 from minigrad.loops.arguments import calling, is_data, is_value, leaves, mapped, signature
-from minigrad.loops.effects import ArrayArgument, EffectsTrace, StartOver
+from minigrad.loops.arrays import ArrayArgument, StartOver
+from minigrad.loops.effects import EffectsTrace
 from minigrad.loops.guards import Guards, set_attributes, watching_attributes
 from minigrad.loops.replay import AGAIN, Call, Plain, Replay, Slot
 from minigrad.loops.scan import can_compile, warn
@@ -183,7 +184,8 @@ class Jit:
                 *(signature(x) for x in leaves(call[:2]) if is_value(x) and not is_data(x)),
             )
             replay = Replay(self.function, call, trace, results[0], self._pinned(outline, call))
-            self.is_tensor = None if trace.in_place else [x is Slot for x in leaves(results[0])]
+            is_tensor = [x is Slot for x in leaves(results[0])]
+            self.is_tensor = None if trace.arrays.changed else is_tensor
             self.audited.update([outline] if earlier else [])
             replay.audited = self.trusted or outline in self.audited
             if (result := replay.run(*replay.data_of(call))) is not AGAIN:

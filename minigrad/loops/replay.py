@@ -12,9 +12,10 @@ import numpy as np
 
 from minigrad import compiler, random
 from minigrad.loops.arguments import Source
+from minigrad.loops.arrays import ArrayArgument
 from minigrad.loops.audit import difference
 from minigrad.loops.compiled import compiled
-from minigrad.loops.effects import ArrayArgument, EffectsTrace
+from minigrad.loops.effects import EffectsTrace
 from minigrad.loops.guards import Guards, set_attributes
 from minigrad.modes import mode
 from minigrad.tensors import NUMBERS, Array, Changes, Tensor, Value, wrap

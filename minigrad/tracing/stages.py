@@ -9,12 +9,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from minigrad import ops
+from minigrad.graph import Kind
+from minigrad.tensors import Value
 from minigrad.tracing.derivatives import tracked_slots
-from minigrad.tracing.program import Program
+from minigrad.tracing.program import Instruction, Program
 from minigrad.tracing.requests import differentiate
-from minigrad.tracing.rewriting import pruned
+from minigrad.tracing.rewriting import pruned, rewrite
 from minigrad.tracing.rows import without_lengths
-from minigrad.tracing.tracer import gradients_op
+from minigrad.tracing.tracer import gradients_op, watch_op
 
 
 class Stage(NamedTuple):
@@ -40,7 +43,7 @@ def stages_of(program: Program, count: int, needs_grad: Sequence[int]) -> list[S
     """For the first `count` outputs, if the inputs at these positions require gradients."""
     program = pruned(replace(program, outputs=program.outputs[:count]))
     if any(each.op is gradients_op for each in program.instructions):  # it would find its way cut
-        program = differentiate(without_lengths(program))
+        program = differentiate(without_lengths(_with_views_kept(program)))
     tracked = tracked_slots(program, [program.inputs[i] for i in needs_grad])
     depths, cuts = depths_of(program, count, tracked), tracked.difference(program.inputs)
     stages: list[Stage] = []
@@ -53,6 +56,17 @@ def stages_of(program: Program, count: int, needs_grad: Sequence[int]) -> list[S
         read = tuple(i for i in sources if cut.inputs[i] in cut.slots_read)
         stages.append(Stage(cut, read, earlier, own))
     return stages
+
+
+def _with_views_kept(program: Program) -> Program:
+    """A result that only shows another value is watched, or rewriting might merge the two."""
+
+    def rewriter(each: Instruction, operands: list[Value]) -> Value:
+        is_view = each.op.kind is Kind.VIEW or each.op is ops.identity
+        is_result = not {*program.outputs}.isdisjoint(each.outputs)
+        return [*map(watch_op, each.run(*operands))] if is_view and is_result else None
+
+    return rewrite(program, rewriter)
 
 
 def _given(program: Program, earlier: list[int], own: list[int]) -> Program:
