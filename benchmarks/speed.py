@@ -5,8 +5,9 @@
     python benchmarks/speed.py lstm --seed 7             one table, on shapes drawn at random
     python benchmarks/speed.py papers --only mamba ctc   some of its rows
 
-Each library runs in its own process, and each peer at its best thread count. A ratio is the fastest
-peer's median time over minigrad's. Results are compared before any time is believed.
+Each library runs in its own process, and each peer at its best thread count. They take turns row by
+row, since a machine's speed drifts. A ratio is the fastest peer's median time over minigrad's.
+Results are compared before any time is believed.
 To profile one row, see `trial` in tables.py.
 """
 
@@ -27,7 +28,7 @@ CORES = len(os.sched_getaffinity(0))
 
 
 def measure(library, kind, threads, seconds, rows):
-    """Yield a result for each row. If a row kills the worker, a new one takes the rest."""
+    """Time each row when it is asked for. If a row kills the worker, a new one takes the rest."""
     # These two would hold NumPy's BLAS to an older processor's kernels.
     env = {
         k: v for k, v in os.environ.items() if k not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
@@ -36,8 +37,9 @@ def measure(library, kind, threads, seconds, rows):
     while rows:
         job = json.dumps([library, kind, threads, seconds, rows])
         command = [sys.executable, Path(__file__).with_name("worker.py"), job]
-        with subprocess.Popen(command, env=env, stdout=subprocess.PIPE) as worker:
-            for line in worker.stdout:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+        with subprocess.Popen(command, env=env, **pipes) as worker:
+            while rows and worker.stdin.write(b"\n") and (line := worker.stdout.readline()):
                 rows = rows[1:]
                 yield json.loads(line)
         if rows:
@@ -45,17 +47,10 @@ def measure(library, kind, threads, seconds, rows):
             yield {"error": f"its process ended with status {worker.returncode}"}
 
 
-def at_its_best(peer, kind, seconds, rows, file):
-    """A peer's result for each row, at its best thread count. `file` keeps them between runs."""
-    known = json.loads(file.read_text()) if file and file.exists() else {}
-    keys = {row: " ".join(map(str, [peer, kind, *row])) for row in rows}
-    missing = [row for row in rows if keys[row] not in known or "error" in known[keys[row]]]
-    runs = [[*measure(peer, kind, threads, seconds, missing)] for threads in {1, CORES}]
-    for row, *results in zip(missing, *runs):
-        known[keys[row]] = min(results, key=lambda result: result.get("time", 0))
-    if file:
-        file.write_text(json.dumps(known))
-    return [known[keys[row]] for row in rows]
+def at_its_best(peer, kind, seconds, rows):
+    """A peer's result for each row, at its best thread count."""
+    runs = [measure(peer, kind, threads, seconds, rows) for threads in {1, CORES}]
+    return (min(results, key=lambda result: result.get("time", 0)) for results in zip(*runs))
 
 
 def faults(results, tolerance):
@@ -89,7 +84,7 @@ def print_head(title, *columns):
     print_row(*["---"] * len(columns))
 
 
-def print_table(table, rows, seconds, peers_file):
+def print_table(table, rows, seconds):
     """Return whether every row ran and agreed."""
     libraries = ["minigrad", *table.peers]
     limit = table.flops and sgemm(seconds)
@@ -97,7 +92,7 @@ def print_table(table, rows, seconds, peers_file):
     columns += ["ratio", *(["GFLOP/s", "of sgemm"] if table.flops else []), "compile s"]
     print_head(table.title, "cell", "steps, batch, inputs, hidden", *columns)
 
-    peers = [at_its_best(peer, table.kind, seconds, rows, peers_file) for peer in table.peers]
+    peers = [at_its_best(peer, table.kind, seconds, rows) for peer in table.peers]
     ratios, notes = [], []
     for ours, row, *theirs in zip(
         measure("minigrad", table.own_kind or table.kind, CORES, seconds, rows), rows, *peers
@@ -153,12 +148,6 @@ def main():
     parser.add_argument("--only", nargs="+", default=[], metavar="CELL", help="just these rows")
     parser.add_argument("--seed", type=int, help="draw fresh shapes from this seed")
     parser.add_argument("--seconds", type=float, default=0.4, help="spent timing each row")
-    parser.add_argument(
-        "--peers",
-        type=Path,
-        metavar="FILE",
-        help="keep the peers' results here, and reuse them; delete it when their code changes",
-    )
     options = parser.parse_args()
     if unknown := set(options.tables) - set(names):
         parser.error(f"no such table: {' '.join(unknown)}")
@@ -170,7 +159,7 @@ def main():
     agreed = True
     for table in tables:
         if rows := [row for row in table.rows(options.seed) if row.cell in (options.only or cells)]:
-            agreed &= print_table(table, rows, options.seconds, options.peers)
+            agreed &= print_table(table, rows, options.seconds)
     if "memory" in options.tables and not options.only:
         print_memory()
     return 0 if agreed else 1

@@ -1,4 +1,7 @@
-"""Times one library on some rows, in a process of its own. Prints a line of JSON for each."""
+"""Times one library on some rows, in a process of its own. Prints a line of JSON for each.
+
+It starts on a row when it reads a line.
+"""
 
 import importlib
 import json
@@ -61,5 +64,7 @@ if __name__ == "__main__":
     make = maker(library, kind)
     if not seconds:  # memory is wanted, and loading a library's own code should not count
         make(Row(rows[0][0], 2, 2, 2, 2)).run()
-    for row in rows:
-        print(json.dumps(attempt(make, Row(*row), seconds)), file=results, flush=True)
+    for row, _ in zip(rows, sys.stdin):  # each waits for its turn
+        result = attempt(make, Row(*row), seconds)
+        time.sleep(0.2)  # until this library's threads have stopped spinning
+        print(json.dumps(result), file=results, flush=True)

@@ -108,13 +108,15 @@ class Op:
         if mode.anomaly:
             check_finite(self.name, mode.step, values, result, self.passes_nan)
 
-        tracked = mode.grad and bool(needs_grad) and self.differentiable
         several = type(result) is tuple
-        result = result if several else np.asarray(result)
+        if not several and type(result) is not np.ndarray:
+            result = np.asarray(result)
+        if needs_grad and mode.grad and self.differentiable:
+            return Node(self, inputs, values, settings, result, needs_grad).outputs()
         # Figures and timelines follow all of a loop, even where no gradient does.
-        if tracked or ((several or mode.named is not None) and (mode.grad or mode.probing)):
-            node = Node(self, inputs, values, settings, result, needs_grad if mode.grad else ())
-            return node.outputs(tracked)
+        if (several or mode.named is not None) and (mode.grad or mode.probing):
+            needs_grad = needs_grad if mode.grad else []
+            return Node(self, inputs, values, settings, result, needs_grad).outputs(False)
         return tuple(map(wrap, result)) if several else wrap(result)
 
     def explain(self, error: ValueError, values: Sequence[Value], settings: dict[str, Any]) -> None:
