@@ -8,12 +8,13 @@ import subprocess
 import sys
 import time
 from pydoc_data.topics import topics
+from statistics import median
 
 import minigrad as mg
 from minigrad.models import LanguageModel
 
 BATCH_SIZES = 32, 128
-ROWS, ROUNDS = 1280, 3  # rows of batches in each timing; timings, of which the best counts
+ROWS, ROUNDS = 2560, 3  # rows of batches in each timing; timings, of which the median counts
 
 
 def time_updates() -> None:
@@ -22,11 +23,13 @@ def time_updates() -> None:
     for batch_size in BATCH_SIZES:
         model, steps = LanguageModel(), ROWS // batch_size
         options = {"batch_size": batch_size, "validation": 0, "progress": False}
-        model.fit(text, steps=2, **options)  # compiles
-        start = time.perf_counter()
-        model.fit(text, steps=steps, **options)
+        seconds = []
+        for count in 4, 4, 4 + steps:  # the first compiles, and the second shows what a start costs
+            start = time.perf_counter()
+            model.fit(text, steps=count, **options)
+            seconds.append(time.perf_counter() - start)
         if mg.parallel.rank() == 0:
-            print((time.perf_counter() - start) / steps)
+            print((seconds[2] - seconds[1]) / steps)
 
 
 def launch(ranks: int) -> list[float]:
@@ -39,7 +42,7 @@ def compare() -> None:
     rounds = [(launch(1), launch(2)) for _ in range(ROUNDS)]
     print("| batch | one rank | two ranks | speed-up |\n|---|---|---|---|")
     for i, batch_size in enumerate(BATCH_SIZES):
-        one, two = (min(timing[i] for timing in timings) for timings in zip(*rounds))
+        one, two = (median(timing[i] for timing in timings) for timings in zip(*rounds))
         print(f"| {batch_size} | {one * 1e3:.1f} ms | {two * 1e3:.1f} ms | {one / two:.2f}× |")
 
 

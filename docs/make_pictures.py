@@ -53,12 +53,12 @@ def speed():
     rows = re.findall(r"^\| (.*?) \|.*\*\*([\d.]+)\*\* \| ([\d.]+) to ([\d.]+) \|", page, re.M)
     ratios = {title.replace("`", ""): [*map(float, numbers)] for title, *numbers in rows}
 
-    chart = Figure(figsize=(8, 4.8), layout="constrained")
+    chart = Figure(figsize=(8, 5.6), layout="constrained")
     axes = chart.subplots()
     for height, (mean, *ends) in enumerate(ratios.values()):
         axes.plot(ends, [height] * 2, color="#1d4ed8", alpha=0.35, lw=6)
         axes.plot(mean, height, "|", color="#c2410c", ms=14, mew=3)
-    ticks = [0.25, 0.5, 1, 2, 4, 8, 16, 32, 64]
+    ticks = [0.25, 0.5, 1, 2, 4, 8, 16, 32, 64, 128]
     axes.axvline(1, color="#64748b", lw=1)
     axes.set_xscale("log")
     axes.set_xticks(ticks, [f"{tick}×" for tick in ticks])
