@@ -56,7 +56,7 @@ def speed():
     chart = Figure(figsize=(8, 5.6), layout="constrained")
     axes = chart.subplots()
     for height, (mean, *ends) in enumerate(ratios.values()):
-        axes.plot(ends, [height] * 2, color="#1d4ed8", alpha=0.35, lw=6)
+        axes.plot(ends, [height] * 2, color="#1d4ed8", alpha=0.35, lw=6, solid_capstyle="butt")
         axes.plot(mean, height, "|", color="#c2410c", ms=14, mew=3)
     ticks = [0.25, 0.5, 1, 2, 4, 8, 16, 32, 64, 128]
     axes.axvline(1, color="#64748b", lw=1)
