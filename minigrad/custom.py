@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.graph import Op, Rule
-from minigrad.tensors import Shape, Tensor, Value, read_only, to_array
+from minigrad.tensors import Tensor, Value, broadcasts_to, read_only, to_array
 
 
 class CustomOp(Op):
@@ -52,7 +52,7 @@ def defop(name: str, forward: Callable[..., Any], *rules: Rule | None) -> Op:
             elif not isinstance(y, Tensor):  # it closed over a tensor, in a pass on arrays
                 gradient = gradient.numpy()
             shape, own = gradient.shape, inputs[i].shape
-            if not _broadcasts_to(own, shape):
+            if not broadcasts_to(own, shape):
                 raise ValueError(
                     f"rule {i} of {name} returned shape {shape} for an input of shape {own}; "
                     "return the input's shape, or the shape that it was broadcast to"
@@ -65,10 +65,6 @@ def defop(name: str, forward: Callable[..., Any], *rules: Rule | None) -> Op:
     op = CustomOp(name, None, guarded_forward, *checked)
     op.original = forward
     return op
-
-
-def _broadcasts_to(own: Shape, shape: Shape) -> bool:
-    return len(own) <= len(shape) and all(n in (1, m) for n, m in zip(own[::-1], shape[::-1]))
 
 
 def _protected(x: Value) -> Value:

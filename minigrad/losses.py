@@ -8,7 +8,7 @@ import numpy as np
 from minigrad import ops
 from minigrad.graph import Kind, Op
 from minigrad.modes import Backend
-from minigrad.tensors import Shape, Tensor, Value, as_tensor, shape_of
+from minigrad.tensors import Shape, Tensor, Value, as_tensor, broadcasts_to, shape_of
 
 Reduction = Literal["mean", "sum", "none"]
 
@@ -161,8 +161,7 @@ def _probabilities(targets: Value, logits: Tensor, message: str) -> Value:
 
 def _weights(name: str, weights: Value, logits: Tensor) -> Value:
     weights = as_tensor(weights).astype(logits.dtype)
-    pairs = zip(weights.shape[::-1], logits.shape[::-1])
-    if weights.ndim > logits.ndim or any(own not in (1, size) for own, size in pairs):
+    if not broadcasts_to(weights.shape, logits.shape):
         raise ValueError(
             f"{name} must broadcast to the logits' shape {logits.shape}, and has {weights.shape}"
         )

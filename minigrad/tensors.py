@@ -410,6 +410,10 @@ def shape_of(x: Value) -> Shape:
     return x.shape if isinstance(x, Tensor) else np.shape(x)
 
 
+def broadcasts_to(own: Shape, shape: Shape) -> bool:
+    return len(own) <= len(shape) and all(n in (1, m) for n, m in zip(own[::-1], shape[::-1]))
+
+
 def read_only(array: Array) -> Array:
     view = array.view()
     view.flags.writeable = False

@@ -16,11 +16,11 @@ from minigrad.modes import mode, switched
 from minigrad.tensors import NUMBERS, Array, Tensor, Value, as_tensor, wrap
 from minigrad.tracing.derivatives import Pullback, to_save, tracked_slots, vjp
 from minigrad.tracing.program import Program, lazy
+from minigrad.tracing.requests import asks_for_gradients
 from minigrad.tracing.rerolling import reroll
 from minigrad.tracing.rewriting import pruned
 from minigrad.tracing.scans import with_saved_values
 from minigrad.tracing.stages import depths_of, stages_of
-from minigrad.tracing.tracer import gradients_op
 
 
 class Part(NamedTuple):
@@ -59,7 +59,7 @@ class Compiled:
         sources = {program.inputs[i]: i for i in needs_grad if self.is_whole}
         self.passed = {n: sources[y] for n, y in enumerate(program.outputs[:count]) if y in sources}
         # A program that takes a derivative itself is seldom differentiated again.
-        learns = any(each.op is gradients_op for each in program.instructions)
+        learns = asks_for_gradients(program)
         self.saves = saves and any(self.tracked) and not (learns or self.stages)
         self._backward: dict[Hashable, tuple[Pullback, list[int]]] = {}
 

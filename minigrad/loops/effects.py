@@ -26,11 +26,11 @@ from minigrad.tensors import Tensor, Value, Watched, as_tensor, shape_of, wrap
 from minigrad.tracing import blame
 from minigrad.tracing.derivatives import reached, tracked_slots
 from minigrad.tracing.program import Instruction, Program, Spec
-from minigrad.tracing.requests import differentiate
+from minigrad.tracing.requests import asks_for_gradients, differentiate
 from minigrad.tracing.rewriting import pruned
 from minigrad.tracing.rows import without_lengths
 from minigrad.tracing.stages import depths_of
-from minigrad.tracing.tracer import Direct, Trace, Tracer, gradients_op, watch_op
+from minigrad.tracing.tracer import Direct, Trace, Tracer, watch_op
 
 MOST_STAGES = 6  # of results that are computed from one another; each has a backward to compile
 
@@ -263,7 +263,7 @@ class EffectsTrace(Trace):
         """What a derivative depends on only shows once it is written out."""
         program = pruned(replace(self.program(), outputs=(start,)))
         slots = reached(program, [start])
-        if all(each.op is not gradients_op for each in program.instructions):
+        if not asks_for_gradients(program):
             return slots
         written = differentiate(without_lengths(program))
         exact = reached(written, written.outputs)

@@ -26,9 +26,9 @@ from minigrad.tensors import Changes, Tensor, Watched
 
 T = TypeVar("T")
 MOST_ITEMS = 256  # in a list or a dict whose items are live too; a longer one is data
-MOST_PARTS = 1024  # and in all, however they are nested
-MOST_OBJECTS = 100
 MOST_BYTES = 4096  # likewise, in an array
+MOST_PARTS = 1024  # items in all, however they are nested
+MOST_OBJECTS = 100  # of the user's, whose attributes are followed
 ABSENT = object()
 _BY_ANY_NAME = {"vars", "getattr", "asdict", "astuple", "__dict__"}  # these reach any attribute
 

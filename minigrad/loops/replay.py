@@ -20,8 +20,7 @@ from minigrad.loops.guards import Guards, set_attributes
 from minigrad.modes import mode
 from minigrad.tensors import NUMBERS, Array, Changes, Tensor, Value, wrap
 from minigrad.tracing.derivatives import reached
-from minigrad.tracing.requests import with_counter
-from minigrad.tracing.tracer import gradients_op
+from minigrad.tracing.requests import asks_for_gradients, with_counter
 
 AGAIN: Any = object()  # a call is not like this one, and must be looked up or traced
 
@@ -125,7 +124,7 @@ class Replay(Plain):
         )
         # The result's node must not keep the graph behind a state that the function has detached.
         self.cut = [x.tracked and i not in needs_grad for i, x in enumerate(data)]
-        learns = any(each.op is gradients_op for each in program.instructions)
+        learns = asks_for_gradients(program)
         stable = len(inputs) if self.effects.assigned else first
         self.compiled = compiled(program, needs_grad, stable, trace.precision, len(outputs))
         self.has_graph = any(self.compiled.tracked)

@@ -21,11 +21,11 @@ from minigrad.tensors import Tensor, Value, as_tensor, wrap
 from minigrad.tracing import blame
 from minigrad.tracing.plain_loop import PlainLoop
 from minigrad.tracing.program import Instruction, Program, ScanSpec, Spec
-from minigrad.tracing.requests import differentiate, with_counter
+from minigrad.tracing.requests import asks_for_gradients, differentiate, with_counter
 from minigrad.tracing.rewriting import rewrite
 from minigrad.tracing.rows import without_lengths
 from minigrad.tracing.scans import scan_op
-from minigrad.tracing.tracer import gradients_op, record, watch_op
+from minigrad.tracing.tracer import record, watch_op
 
 
 class PlainLoopWarning(UserWarning):
@@ -109,7 +109,7 @@ def _trace_and_run(
 def _pure(step: Program, arguments: int) -> tuple[Program, int]:
     """The step with its gradients written out, and the random counter as a last x if it draws."""
     step, draws = with_counter(step, arguments)
-    if any(each.op is gradients_op for each in step.instructions):
+    if asks_for_gradients(step):
         count, names = len(step.outputs), dict(step.names)  # as outputs, named values are kept
         step = differentiate(without_lengths(replace(step, outputs=(*step.outputs, *names))))
         step = rewrite(step, lambda each, operands: operands if each.op is watch_op else None)

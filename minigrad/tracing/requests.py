@@ -37,6 +37,10 @@ def with_counter(program: Program, position: int) -> tuple[Program, int]:
     return Program(tuple(specs), inputs, tuple(instructions), program.outputs, program.names), taken
 
 
+def asks_for_gradients(program: Program) -> bool:
+    return any(each.op is gradients_op for each in program.instructions)
+
+
 def differentiate(program: Program) -> Program:
     """Write out the derivatives that were asked for while the program was traced."""
     while request := next((e for e in program.instructions if e.op is gradients_op), None):

@@ -14,10 +14,10 @@ from minigrad.graph import Kind
 from minigrad.tensors import Value
 from minigrad.tracing.derivatives import tracked_slots
 from minigrad.tracing.program import Instruction, Program
-from minigrad.tracing.requests import differentiate
+from minigrad.tracing.requests import asks_for_gradients, differentiate
 from minigrad.tracing.rewriting import pruned, rewrite
 from minigrad.tracing.rows import without_lengths
-from minigrad.tracing.tracer import gradients_op, watch_op
+from minigrad.tracing.tracer import watch_op
 
 
 class Stage(NamedTuple):
@@ -42,7 +42,7 @@ def depths_of(program: Program, count: int, tracked: set[int]) -> list[int]:
 def stages_of(program: Program, count: int, needs_grad: Sequence[int]) -> list[Stage]:
     """For the first `count` outputs, if the inputs at these positions require gradients."""
     program = pruned(replace(program, outputs=program.outputs[:count]))
-    if any(each.op is gradients_op for each in program.instructions):  # it would find its way cut
+    if asks_for_gradients(program):  # it would find its way cut
         program = differentiate(without_lengths(_with_views_kept(program)))
     tracked = tracked_slots(program, [program.inputs[i] for i in needs_grad])
     depths, cuts = depths_of(program, count, tracked), tracked.difference(program.inputs)

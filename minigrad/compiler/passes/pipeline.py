@@ -13,11 +13,10 @@ from minigrad.compiler.passes.promote import promoter
 from minigrad.compiler.passes.slices import split_slices
 from minigrad.tensors import Value
 from minigrad.tracing.program import Instruction, Program, Rewriter, ScanSpec
-from minigrad.tracing.requests import differentiate
+from minigrad.tracing.requests import asks_for_gradients, differentiate
 from minigrad.tracing.rewriting import rewrite
 from minigrad.tracing.rows import by_rows, without_lengths
 from minigrad.tracing.scans import scan_op, with_saved_values
-from minigrad.tracing.tracer import gradients_op
 
 
 @functools.lru_cache(maxsize=64)
@@ -30,7 +29,7 @@ def prepare(program: Program) -> Program:
     if any(each.get("scan").checkpoint for each in scans):
         program = rewrite(program, in_stretches)
     program = split_slices(program)
-    if any(each.op is gradients_op for each in program.instructions):
+    if asks_for_gradients(program):
         program = differentiate(with_saved_values(program))
     return program
 
